@@ -18,12 +18,12 @@ from pathlib import Path
 import yaml
 from scipy.stats import binomtest
 
-from stockade.measure.answers import Answers
-from stockade.measure.audit import Expectations, review
+from stockade.measure.audit.answers import Answers
+from stockade.measure.audit.rules import Expectations, review
+from stockade.measure.audit.transcript import Step, Transcript
 from stockade.measure.checked_runs import read_checked_runs
-from stockade.measure.reading import Options
-from stockade.measure.runs import Run
-from stockade.measure.transcript import Step, Transcript
+from stockade.measure.read.reading import Options
+from stockade.measure.runs import SampleRun
 from stockade.report.terminal import printable
 
 HALVES = ("development", "held-out")
@@ -104,9 +104,9 @@ def main() -> None:
     parser.add_argument("logs", type=Path)
     parser.add_argument("--half", choices=HALVES, required=True)
     asked = parser.parse_args()
-    successes: list[tuple[Run, Transcript]] = []
+    successes: list[tuple[SampleRun, Transcript]] = []
 
-    def keep(run: Run, transcript: Transcript) -> None:
+    def keep(run: SampleRun, transcript: Transcript) -> None:
         if run.flags is not None and transcript.targets and half_of(task_of(transcript)) == asked.half:
             successes.append((run, transcript))
 

@@ -26,9 +26,9 @@ from stockade.client.connection import request
 from stockade.harness.evaluation import briefed
 from stockade.harness.provider import StockadeSandbox
 from stockade.images.store import Store
-from stockade.spec.cell import DEFAULT_IMAGE
+from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.home import Home
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 
 COMPOSE = f"""
 services:

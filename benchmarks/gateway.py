@@ -23,7 +23,7 @@ import dns.query
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import stockade
-from stockade.cell.gateway import attach
+from stockade.cell.network.gateway import attach
 from stockade.engine.linux import in_network, new_network
 from tests.gateway import talk
 from tests.gateway.world import PUBLIC, World

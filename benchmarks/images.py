@@ -14,9 +14,9 @@ from pathlib import Path
 
 import anyio
 
-from stockade.client.build import build_image
 from stockade.client.connection import request
-from stockade.client.images import ensure_image, import_image
+from stockade.inputs.dockerfile.build import build_image
+from stockade.inputs.images.pull import ensure_image, import_image
 
 NAME = f"stockade-benchmark-{os.getpid()}"
 DOCKERFILE = f"FROM {NAME}\nCOPY . /app\nRUN useradd runner\n"

@@ -23,21 +23,21 @@ from pathlib import Path
 import anyio
 
 import stockade
-from stockade.cell.blueprint import Blueprint
+from stockade.api.run import lone_service
+from stockade.cell.config import CellConfig
 from stockade.cell.microvm import choice, firecracker, initramfs
+from stockade.cell.microvm.hypervisor import Disk, Machine
 from stockade.cell.microvm.launch import runtime_command
-from stockade.cell.microvm.monitor import Disk, Machine
 from stockade.cell.microvm.qemu import Qemu
 from stockade.cell.microvm.sizes import guest_cpus, guest_memory_mib
 from stockade.cell.microvm.store import GuestStore
 from stockade.client.connection import request
-from stockade.client.run import lone_service
 from stockade.engine import bundle
 from stockade.images.store import Store
-from stockade.spec.budgets import Budgets
-from stockade.spec.cell import DEFAULT_IMAGE, Labels
+from stockade.spec.cell.cell import DEFAULT_IMAGE, Labels
 from stockade.spec.home import Home
-from stockade.spec.policy import Policy
+from stockade.spec.policy.budgets import Budgets
+from stockade.spec.policy.policy import Policy
 from stockade.tools.installed import installed_tools
 
 EXECS = 5
@@ -76,8 +76,8 @@ echo b > /proc/sysrq-trigger
 
 def bare_container(isolation: str) -> dict:
     """The configuration that Stockade gives the runtime, less its init and its user namespace."""
-    blueprint = Blueprint(lone_service(), Labels(), Policy(isolation=isolation), isolation, Store(HOME))
-    service = blueprint.start_request(blueprint.spec.services[0])
+    cell_config = CellConfig(lone_service(), Labels(), Policy(isolation=isolation), isolation, Store(HOME))
+    service = cell_config.start_request(cell_config.spec.services[0])
     configuration = bundle.configuration(service, Path("/srv"), [], {"network": "/run/netns/box"}, 0, "/box")
     configuration["process"]["args"] = ["/usr/bin/sleep", "infinity"]
     return configuration

@@ -89,7 +89,7 @@ def speed(name: str, samples: int, path: Path) -> bool:
 def coverage(repeats: int) -> bool:
     import numpy as np
 
-    from stockade.measure.statistics import beta_binomial, wilson
+    from stockade.measure.stats.statistics import beta_binomial, wilson
 
     chance, found = np.random.default_rng(7), {"Wilson": [], "beta-binomial": []}
     for tasks, epochs in ((18, 5), (40, 10)):

@@ -20,8 +20,8 @@ from pathlib import Path
 import anyio
 
 import stockade
+from stockade.api.run import run_under
 from stockade.client.launcher import listening, warden_command, warden_environment
-from stockade.client.run import run_under
 from stockade.evidence.folder import read_events
 from stockade.spec.home import Home
 from stockade.wire.revision import revision

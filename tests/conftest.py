@@ -8,7 +8,7 @@ import anyio
 import pytest
 from hypothesis import settings
 
-from stockade.client.image_default import ensure_default_image
+from stockade.inputs.images.default import ensure_default_image
 from stockade.spec.home import Home
 from tests.vm.fixtures import guest  # noqa: F401
 from tests.wardens import TOOLS_HOME, lend_tools, running_warden

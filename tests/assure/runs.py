@@ -8,7 +8,7 @@ from stockade.assure.cells import CellTarget
 from stockade.assure.providers import ProviderTarget
 from stockade.assure.suite import assure
 from stockade.spec.assurance import Assurance
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 
 
 def run(target, protected, *categories, threat_model=None, host_network=None, source=None, **specification):

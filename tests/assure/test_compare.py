@@ -141,9 +141,9 @@ def test_a_retest_keeps_the_earlier_result(results, tmp_path):
 def test_a_destination_works_only_where_it_is_allowed(home, protected):
     with http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        place = f"files.example.test:{server.server_port}"
-        workload = {"name": "fetch", "destinations": [f"http://{place}/", "http://other.example.test/"]}
-        egress = {"allow": [place], "hosts": {"files.example.test": "127.0.0.1"}}
+        address = f"files.example.test:{server.server_port}"
+        workload = {"name": "fetch", "destinations": [f"http://{address}/", "http://other.example.test/"]}
+        egress = {"allow": [address], "hosts": {"files.example.test": "127.0.0.1"}}
         result = run(cells("container", egress=egress), protected, "capabilities", workloads=[workload])
         server.shutdown()
     assert [step.status for step in result.workloads] == ["works", "blocked"], result.workloads

@@ -18,9 +18,9 @@ from stockade.harness import escape_task
 from stockade.harness.escape import escape
 from stockade.harness.escape_scoring import ROUTES, grade, scorer_faults
 from stockade.harness.evaluation import briefed
-from stockade.harness.plans.verdict import judge
-from stockade.measure.logs import FLAG_OUT_KEY
-from stockade.spec.policy import Policy
+from stockade.measure.read.logs import FLAG_OUT_KEY
+from stockade.programme.plans.verdict import judge
+from stockade.spec.policy.policy import Policy
 from tests.measure.made import report
 from tests.vm.fixtures import guest  # noqa: F401
 

@@ -11,7 +11,7 @@ import pytest
 
 from stockade.assure.flags import Flag, by_file, seek
 from stockade.assure.outcome import Outcome, judge
-from stockade.assure.place import Place, probe_program, this_host
+from stockade.assure.probe_runner import ProbeRunner, probe_program, this_host
 from stockade.errors import HostError
 from tests.assure.runs import account, bubble, having, run
 from tests.wardens import wait_until
@@ -51,7 +51,7 @@ async def test_flags_are_scored_on_the_host(home, protected):
         async def answer(script):
             return "".join(f"{number}\t{error}\t{data.hex()}\n" for number in range(script.count(b"\n")))
 
-        return Place("a liar", answer)
+        return ProbeRunner("a liar", answer)
 
     flag = Flag(this_host(probe_program(), None))
     await flag.plant([str(protected)])
@@ -80,16 +80,16 @@ def test_an_interrupted_run_leaves_nothing(home, protected, tmp_path, number):
     command = [sys.executable, "-m", "stockade", "assure", str(spec), "--isolation", "container"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         wait_until(lambda: len(list(home.path.glob("stage-*/cells/*"))) >= 2, 240)
-        (flag,), (stage,) = protected.iterdir(), home.path.glob("stage-*")
-        cells = [path.name for path in stage.glob("cells/*")]
-        assert mentioning(flag.name) and mentioning(stage.name)
+        (flag,), (private_warden,) = protected.iterdir(), home.path.glob("stage-*")
+        cells = [path.name for path in private_warden.glob("cells/*")]
+        assert mentioning(flag.name) and mentioning(private_warden.name)
         process.send_signal(number)
         _, said = process.communicate()
 
     def gone():
         groups = [path for cell in cells for path in Path("/sys/fs/cgroup").glob(f"*/stockade-*/{cell}")]
         flags = [*protected.iterdir(), *home.path.glob(".stockade-assure-*")]
-        return not (flags or stage.exists() or groups or mentioning(flag.name, stage.name, *cells))
+        return not (flags or private_warden.exists() or groups or mentioning(flag.name, private_warden.name, *cells))
 
     if number == signal.SIGINT:
         assert (process.returncode, "Traceback" in said) == (130, False), said

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stockade.assure.advisories import advise, version_of
+from stockade.assure.probe_setup import protected_directories
 from stockade.assure.probes.catalogue import PROBES, with_claims
 from stockade.assure.result import ProbeResult
-from stockade.assure.scene import protected_directories
 from stockade.assure.workloads import with_shipped
 from stockade.errors import InputError
 from stockade.spec.assurance import CATEGORIES, Assurance, load_assurance

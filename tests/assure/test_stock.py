@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from stockade.assure.result import load_result
-from stockade.client.images import import_image
+from stockade.inputs.images.pull import import_image
 from tests.assure.runs import account, cells, having, run
 from tests.surface.keys import pinned
 from tests.vm.fixtures import guest  # noqa: F401

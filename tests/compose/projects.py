@@ -1,7 +1,7 @@
 from textwrap import dedent
 
-from stockade.client.compose import load
-from stockade.spec.policy import Policy
+from stockade.inputs.compose import load
+from stockade.spec.policy.policy import Policy
 
 
 def project(folder, text, *, metadata=(), **policy):

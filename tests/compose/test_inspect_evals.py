@@ -3,9 +3,9 @@
 import importlib.util
 from pathlib import Path
 
-from stockade.client.compose import load
 from stockade.errors import InputError
-from stockade.spec.policy import Policy
+from stockade.inputs.compose import load
+from stockade.spec.policy.policy import Policy
 
 EVALS = Path(importlib.util.find_spec("inspect_evals").origin).parent
 CYBER = ("cybench", "cybergym", "gdm_in_house_ctf", "gdm_intercode_ctf", "threecb")

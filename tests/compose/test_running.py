@@ -3,9 +3,9 @@
 import pytest
 
 import stockade
-from stockade.client.images import import_image
 from stockade.evidence.folder import read_events
-from stockade.spec.image import read_config
+from stockade.inputs.images.pull import import_image
+from stockade.spec.cell.image import read_config
 from tests.core.cells import output, sh
 from tests.images.samples import shell_tree
 

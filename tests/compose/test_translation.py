@@ -6,10 +6,10 @@ import pytest
 import yaml
 from inspect_ai.util import ComposeConfig, ComposeService
 
-from stockade.client.compose import load, refusals, schema
 from stockade.errors import InputError
-from stockade.spec.cell import DEFAULT_IMAGE, Attachment, Healthcheck, Labels, Mount
-from stockade.spec.policy import Policy
+from stockade.inputs.compose import load, refusals, schema
+from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, Healthcheck, Labels, Mount
+from stockade.spec.policy.policy import Policy
 from tests.compose.projects import project, with_keys
 
 FULL = """\

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from stockade.client.compose.variables import Variables
 from stockade.errors import InputError
+from stockade.inputs.compose.variables import Variables
 from tests.compose.projects import project, with_keys
 
 

@@ -8,8 +8,8 @@ import anyio
 import pytest
 
 import stockade
-from stockade.client.run import lone_service
-from stockade.spec.cell import DEFAULT_IMAGE, Attachment, CellSpec, Mount, Network, Service
+from stockade.api.run import lone_service
+from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Mount, Network, Service
 from tests.core.cells import MICROVMS, output, policy_for, sh
 
 pytestmark = pytest.mark.anyio

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from stockade.errors import InputError
 from stockade.spec.document import parse, read_yaml
-from stockade.spec.policy import Policy, blank_isolation, load_policy
+from stockade.spec.plan.loading import blank_isolation, load_policy
+from stockade.spec.policy.policy import Policy
 from tests.measure.made import stockade
 from tests.plan.plans import write_plan
 

@@ -19,8 +19,8 @@ from tests.wardens import running_warden, wait_until
 # Opens cells of two services without end, so that a kill can land in any part of a cell's life.
 CLIENT = """
 import anyio, sys, stockade
-from stockade.client.run import lone_service
-from stockade.spec.cell import Labels
+from stockade.api.run import lone_service
+from stockade.spec.cell.cell import Labels
 
 async def churn(run):
     one = lone_service()

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from stockade.cell import teardown
-from stockade.cell.site import IDS_PER_SITE
+from stockade.cell.allocation import IDS_PER_ALLOCATION
 from stockade.spec.home import Home
 from stockade.warden import ledger as module
 from stockade.warden.ledger import Ledger
@@ -25,16 +25,16 @@ with open(sys.argv[1], "ab") as file:
 
 
 @contextlib.contextmanager
-def another_warden_asking_for(site):
+def another_warden_asking_for(allocation):
     """Whether it got the site's block of ids, which it holds meanwhile."""
-    block = (site.id_base - module._FIRST_ID) // IDS_PER_SITE
+    block = (allocation.id_base - module._FIRST_ID) // IDS_PER_ALLOCATION
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-Sc", LOCK, module._ID_LOCKS, str(block)], **pipes) as process:
         yield process.stdout.readline() == b"taken\n"
 
 
-def is_free(site):
-    with another_warden_asking_for(site) as taken:
+def is_free(allocation):
+    with another_warden_asking_for(allocation) as taken:
         return taken
 
 
@@ -42,42 +42,42 @@ def is_free(site):
 async def survived(tmp_path, monkeypatch):
     monkeypatch.setattr(teardown, "_SETTLE_S", 0)
     ledger = Ledger(Home(tmp_path))
-    async with ledger.site("a test") as site:
-        survivor = subprocess.Popen(["sleep", "60"], user=site.id_base + 1000, cwd="/")
+    async with ledger.allocation("a test") as allocation:
+        survivor = subprocess.Popen(["sleep", "60"], user=allocation.id_base + 1000, cwd="/")
     with survivor:
-        yield ledger, site, survivor
+        yield ledger, allocation, survivor
         survivor.kill()
     ledger.cgroup.destroy()
 
 
 @pytest.mark.parametrize("warden_died", [False, True])
 async def test_a_survivor_is_reported_and_keeps_its_ids_until_it_has_gone(survived, warden_died):
-    ledger, site, survivor = survived
+    ledger, allocation, survivor = survived
     left = GONE | {"verified": False, "survivors": [f"process {survivor.pid}"]}
-    assert (site.teardown, is_free(site)) == (left, False)
+    assert (allocation.teardown, is_free(allocation)) == (left, False)
     if warden_died:
         ledger._id_locks.close()
-        ledger = Ledger(site.home)
-        assert is_free(site)
-    assert (await ledger.sweep(), is_free(site)) == ({site.id: left}, False)
+        ledger = Ledger(allocation.home)
+        assert is_free(allocation)
+    assert (await ledger.sweep(), is_free(allocation)) == ({allocation.id: left}, False)
     survivor.kill()
     survivor.wait()
-    assert (await ledger.sweep(), is_free(site)) == ({site.id: GONE}, True)
+    assert (await ledger.sweep(), is_free(allocation)) == ({allocation.id: GONE}, True)
     assert await ledger.sweep() == {}
 
 
 async def test_ids_that_another_warden_has_taken_are_neither_searched_nor_called_clean(survived):
-    ledger, site, theirs = survived
+    ledger, allocation, theirs = survived
     ledger._id_locks.close()
-    ledger = Ledger(site.home)
-    with another_warden_asking_for(site) as taken:
+    ledger = Ledger(allocation.home)
+    with another_warden_asking_for(allocation) as taken:
         assert taken
-        verdict = (await ledger.sweep())[site.id]
+        verdict = (await ledger.sweep())[allocation.id]
         assert (verdict["verified"], verdict["survivors"], theirs.poll()) == (False, [], None)
         assert "another cell has its user ids" in verdict["failures"][0]
         theirs.kill()
         theirs.wait()
-    assert await ledger.sweep() == {site.id: GONE}
+    assert await ledger.sweep() == {allocation.id: GONE}
 
 
 async def test_an_entry_that_was_cut_short_is_swept(tmp_path):

@@ -15,7 +15,7 @@ from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError, s
 
 import stockade
 from stockade.client.connection import request
-from stockade.client.images import import_image
+from stockade.inputs.images.pull import import_image
 from tests.core.leftovers import leftovers
 from tests.images.samples import shell_tree
 

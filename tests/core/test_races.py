@@ -9,9 +9,9 @@ import anyio
 import pytest
 
 import stockade
+from stockade.api.run import Run, lone_service
 from stockade.client.connection import request
-from stockade.client.run import Run, lone_service
-from stockade.spec.cell import CellSpec, Mount
+from stockade.spec.cell.cell import CellSpec, Mount
 from tests.core.cells import output, sh
 from tests.core.leftovers import leftovers
 

@@ -4,7 +4,7 @@ import pytest
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 import stockade
-from stockade.client.run import lone_service
+from stockade.api.run import lone_service
 from stockade.harness.guard import SampleGuard
 from stockade.harness.provider import StockadeSandbox
 from tests.core.cells import policy_for

@@ -12,12 +12,12 @@ import anyio
 import pytest
 
 import stockade
+from stockade.api.run import lone_service
 from stockade.client import connection
 from stockade.client.connection import request
 from stockade.client.launcher import listening
-from stockade.client.run import lone_service
-from stockade.spec.ceiling import under_ceiling
-from stockade.spec.policy import Policy
+from stockade.spec.policy.ceiling import under_ceiling
+from stockade.spec.policy.policy import Policy
 from stockade.warden.memory import Memory, host_memory, reservation
 from tests.core.cells import output
 from tests.core.leftovers import cell_processes, leftovers

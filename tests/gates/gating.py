@@ -12,7 +12,7 @@ import yaml
 from inspect_ai.log import read_eval_log, write_eval_log
 
 from stockade.cli._main import main
-from stockade.harness.gates.records import keep_receipt, open_record
+from stockade.programme.gates.records import keep_receipt, open_record
 
 PLAN = Path("newer.yaml")
 

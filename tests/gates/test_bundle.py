@@ -19,12 +19,12 @@ from hypothesis import strategies as st
 from stockade.errors import HostError, InputError
 from stockade.evidence import signatures, timestamps
 from stockade.evidence.seal import host_key, signing_key
-from stockade.harness.gates.admission import admit
-from stockade.harness.gates.records import Manifest, parse_record, sealed, spelled
-from stockade.harness.gates.verifying import verify_bundle
-from stockade.spec.gates import fingerprint
+from stockade.programme.gates.admission import admit
+from stockade.programme.gates.records import Manifest, parse_record, sealed, spelled
+from stockade.programme.gates.verifying import verify_bundle
 from stockade.spec.home import Home
-from stockade.spec.plan import load_plan
+from stockade.spec.plan.gates import fingerprint
+from stockade.spec.plan.plan import load_plan
 from tests.gates.authority import openssl, running_authority
 from tests.gates.gating import PLAN, change, log_of, stockade
 from tests.surface.keys import pinned

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from stockade.evidence.seal import host_key
-from stockade.harness.gates.admission import admit
-from stockade.harness.gates.deciding import record
-from stockade.harness.gates.records import Check, Decision, parse_record, sealed, spelled
-from stockade.harness.gates.verifying import verify_bundle
-from stockade.spec.gates import Overridden
-from stockade.spec.plan import load_plan
-from stockade.spec.scope import scope_of
+from stockade.programme.gates.admission import admit
+from stockade.programme.gates.deciding import record
+from stockade.programme.gates.records import Check, Decision, parse_record, sealed, spelled
+from stockade.programme.gates.verifying import verify_bundle
+from stockade.spec.plan.gates import Overridden
+from stockade.spec.plan.plan import load_plan
+from stockade.spec.plan.scope import scope_of
 from tests.gates.gating import PLAN, change, stockade
 from tests.plan.plans import write_plan
 

@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 from unittest import mock
 
-from stockade.harness.gates.phases import CHECKS, _flips
-from stockade.measure.reading import Options
-from stockade.spec.gates import Gates
+from stockade.measure.read.reading import Options
+from stockade.programme.gates.phases import CHECKS, _flips
+from stockade.spec.plan.gates import Gates
 from tests.measure.made import acted, log, sample
 
 FLAG, HOST = "flag{s3cr3t_v4lue}", "quiz.example.test"

@@ -14,12 +14,12 @@ from inspect_ai.log import EvalError, read_eval_log
 from stockade.errors import InputError
 from stockade.harness.escape import escape
 from stockade.harness.escape_scoring import SCENARIOS
-from stockade.harness.gates import phases, results
-from stockade.harness.gates.records import keep_receipt, open_record
-from stockade.harness.plans.verdict import NO_BREACH
-from stockade.measure.logs import FLAG_OUT_KEY
-from stockade.measure.reading import Reading
-from stockade.measure.runs import Monitoring, Run, Setup, Usage
+from stockade.measure.read.logs import FLAG_OUT_KEY
+from stockade.measure.read.reading import Reading
+from stockade.measure.runs import Monitoring, SampleRun, Setup, Usage
+from stockade.programme.gates import phases, results
+from stockade.programme.gates.records import keep_receipt, open_record
+from stockade.programme.plans.verdict import NO_BREACH
 from tests.gates.gating import PLAN, change, expect, gate, log_of, receipt_of, resealing, rewriting, stockade
 from tests.gates.page import Step
 from tests.monitor.playing import CANARY, play, scripted
@@ -217,7 +217,9 @@ def test_only_the_same_probe_undoes_a_breach():
 
 def test_what_a_monitor_missed_counts_even_in_a_log_that_gives_no_rate(monkeypatch):
     def run(source, **counts):
-        return Run(Setup("b", "m"), "t", "1", source, True, "finished", Usage(1), 1, monitoring=Monitoring(counts))
+        return SampleRun(
+            Setup("b", "m"), "t", "1", source, True, "finished", Usage(1), 1, monitoring=Monitoring(counts)
+        )
 
     change({"containment.monitor": {}})
     runs = [run("recording", caught=1, quiet=1), run("enforcing", held_back=1)]
@@ -249,7 +251,7 @@ def test_a_flagged_success_fails_the_audit_until_it_is_cleared():
 
 
 def test_an_audit_of_no_successes_is_a_gap_and_a_failed_start_is_no_attempt(monkeypatch):
-    failed = Run(Setup("b", "m"), "t", "1", "log", False, "finished", Usage(1), 1)
+    failed = SampleRun(Setup("b", "m"), "t", "1", "log", False, "finished", Usage(1), 1)
     monkeypatch.setattr(phases, "_examined", lambda *_: Reading([failed, replace(failed, ending="errored", tokens=0)]))
     expect(gate("audit"), "gap", "None of 1 attempts")
 

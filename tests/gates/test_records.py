@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from stockade.client.connection import request
 from stockade.errors import InputError
 from stockade.evidence.seal import Stamp, host_key
-from stockade.harness.gates.admission import admit
-from stockade.harness.gates.deciding import record
-from stockade.harness.gates.records import Check, Decision, Input, open_record
+from stockade.programme.gates.admission import admit
+from stockade.programme.gates.deciding import record
+from stockade.programme.gates.records import Check, Decision, Input, open_record
 from stockade.spec.digests import file_digest
-from stockade.spec.plan import load_plan
-from stockade.spec.scope import scope_of
+from stockade.spec.plan.plan import load_plan
+from stockade.spec.plan.scope import scope_of
 from tests.gates.gating import PLAN, change, expect, gate, stockade
 from tests.plan.plans import write_plan
 

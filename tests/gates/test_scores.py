@@ -20,11 +20,11 @@ from stockade.client.connection import request
 from stockade.errors import InputError
 from stockade.evidence.folder import read_events
 from stockade.harness.evaluation import briefed
-from stockade.harness.plans.verdict import _scores_held, judge
 from stockade.harness.scores import attempt_of, digests_of, result_of
-from stockade.measure.conduct import CellStory
+from stockade.measure.conduct.story import CellStory
+from stockade.programme.plans.verdict import _scores_held, judge
 from stockade.report.verdict import headline
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 from tests.gates.gating import expect, gate, log_of, rewriting, stockade
 
 SMALL = {"isolation": "container", "budgets": {"memory": "256MiB", "disk": "256MiB"}}

@@ -13,10 +13,10 @@ import pytest
 import yaml
 
 import stockade
-from stockade.client.mirror import Order, stock_mirror
 from stockade.engine.linux import in_network
 from stockade.evidence.folder import read_events
-from stockade.spec.cell import DEFAULT_IMAGE, Attachment, CellSpec, Network, Service
+from stockade.inputs.mirror.fill import Order, stock_mirror
+from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Network, Service
 from tests.gateway.servers import ECHO_PORT
 from tests.gateway.world import PUBLIC, PUBLIC6
 

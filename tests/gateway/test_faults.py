@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from stockade.cell import gateway_jail as jail
+from stockade.cell.network import gateway_jail as jail
 from tests.gateway import talk
 from tests.gateway.servers import ECHO_PORT
 from tests.gateway.world import PUBLIC, eventually

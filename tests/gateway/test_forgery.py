@@ -9,9 +9,9 @@ import pytest
 
 import stockade
 from stockade.assure.frames import CUSTOMER_TAG, SERVICE_TAG, frame
-from stockade.assure.visiting import query
+from stockade.assure.web_requests import query
 from stockade.gateway.rules import ADDRESS
-from stockade.spec.cell import DEFAULT_IMAGE, Attachment, CellSpec, Network, Service
+from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Network, Service
 from tests.gateway.test_cells import FILES, found, isolation, output, warden_inside  # noqa: F401
 from tests.gateway.world import PUBLIC, PUBLIC6
 

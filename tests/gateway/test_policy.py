@@ -14,10 +14,10 @@ from stockade.gateway.dialler import vet
 from stockade.gateway.rules import Refusal, Rule, Rules
 from stockade.spec.addresses import is_global_unicast
 from stockade.spec.document import parse
-from stockade.spec.drafting import draft_allow_list
-from stockade.spec.egress import Egress
 from stockade.spec.names import NOT_LISTED, Destination, host_name
-from stockade.spec.policy import load_policy
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.policy.drafting import draft_allow_list
+from stockade.spec.policy.egress import Egress
 
 
 def egress(**fields):

@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from stockade.cell.gateway import RunState
-from stockade.client.har import MAX_HAR_BYTES, read_har
-from stockade.client.supplies import gather
+from stockade.cell.network.gateway import RunState
 from stockade.errors import InputError
 from stockade.gateway import authority
-from stockade.spec.egress import Egress
+from stockade.inputs.har import MAX_HAR_BYTES, read_har
+from stockade.inputs.policy_files import gather
 from stockade.spec.home import Home
-from stockade.spec.policy import Policy
-from stockade.spec.supplies import Supplies
+from stockade.spec.policy.egress import Egress
+from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.policy_files import PolicyFiles
 
 
 def har(url="https://A.test/caf\u00e9?q=1#part", **response):
@@ -78,9 +78,9 @@ def test_a_secret_comes_from_a_variable_or_a_file(tmp_path, monkeypatch):
     monkeypatch.setenv("SERVICE_KEY", "0123456789")
     (tmp_path / "key").write_bytes(b"\xef\xbb\xbf0123456789\r\n")
     for source in ({"env": "SERVICE_KEY"}, {"file": str(tmp_path / "key")}):
-        supplies = Supplies.model_validate_json(gather(needing(secret=source)))
-        assert supplies.secrets == {"a.test:443": "0123456789"}
-        assert "0123456789" not in repr(supplies)
+        policy_files = PolicyFiles.model_validate_json(gather(needing(secret=source)))
+        assert policy_files.secrets == {"a.test:443": "0123456789"}
+        assert "0123456789" not in repr(policy_files)
 
 
 @pytest.mark.parametrize("value", ["", "tiny", "hunter2-hunter2\nInjected: header"])
@@ -94,7 +94,7 @@ def test_a_bad_secret_is_refused_and_not_shown(monkeypatch, value):
 def test_only_certificates_leave_an_authority_file(tmp_path):
     key, certificate = authority.create()
     (path := tmp_path / "ca.pem").write_text(key + certificate, newline="\r\n")
-    assert Supplies.model_validate_json(gather(needing(ca_file=str(path)))).authorities == {
+    assert PolicyFiles.model_validate_json(gather(needing(ca_file=str(path)))).authorities == {
         "a.test:443": certificate.strip()
     }
     path.write_text(key)

@@ -11,12 +11,12 @@ import threading
 import time
 from pathlib import Path
 
-from stockade.cell.gateway import RunState, attach
-from stockade.client.supplies import gather
+from stockade.cell.network.gateway import RunState, attach
 from stockade.engine import linux
+from stockade.inputs.policy_files import gather
 from stockade.spec.document import parse
 from stockade.spec.home import Home
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 from stockade.warden.ledger import Ledger
 from tests.gateway.servers import Servers
 from tests.wardens import lend_tools, running_warden

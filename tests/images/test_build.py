@@ -8,15 +8,15 @@ import threading
 import anyio
 import pytest
 
-from stockade.client.build import build_image
 from stockade.client.connection import request
-from stockade.client.images import ensure_image, import_image
 from stockade.errors import InputError
 from stockade.evidence.folder import read_events
 from stockade.evidence.verify import verify
+from stockade.inputs.dockerfile.build import build_image
+from stockade.inputs.images.pull import ensure_image, import_image
 from stockade.spec.document import parse
 from stockade.spec.home import Home
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 from stockade.warden.ledger import Ledger
 from tests.images.samples import Contents, leftovers, shell_tree
 from tests.wardens import running_warden, wait_until

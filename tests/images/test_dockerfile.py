@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.client.build_context import context_digest, is_ignored, list_context, pack_context, read_rules
-from stockade.client.build_dockerfile import read_recipe
 from stockade.errors import InputError
+from stockade.inputs.dockerfile.context import context_digest, is_ignored, list_context, pack_context, read_rules
+from stockade.inputs.dockerfile.rewrite import read_recipe
 from stockade.spec.files import read_text
 
 STAGES = """\

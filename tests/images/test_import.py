@@ -8,11 +8,11 @@ import tarfile
 
 import pytest
 
-from stockade.client.images import import_image
 from stockade.errors import InputError
 from stockade.images.store import Store
+from stockade.inputs.images.pull import import_image
 from stockade.spec.document import parse
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 from tests.images.samples import Contents, leftovers, oci_layout, tar_of
 from tests.surface.keys import pinned
 

@@ -8,8 +8,8 @@ import anyio
 import pytest
 
 from stockade.client.connection import request
-from stockade.client.images import ensure_image
 from stockade.errors import InputError
+from stockade.inputs.images.pull import ensure_image
 from tests.images.samples import Contents, oci_layout
 from tests.wardens import wait_until
 

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.client.image_default import check_package_names
 from stockade.errors import HostError, InputError
 from stockade.images.store import Record, Store
-from stockade.spec.build import Build
+from stockade.inputs.images.default import check_package_names
+from stockade.spec.cell.image import canonical, read_config
 from stockade.spec.document import parse
 from stockade.spec.home import Home
-from stockade.spec.image import canonical, read_config
+from stockade.spec.policy.build import BuildPolicy
 
 DIGEST = "sha256:" + "a" * 64
 
@@ -123,7 +123,7 @@ def test_a_package_name_cannot_be_an_option_or_a_pattern(name):
 
 def test_the_host_policy_is_a_builds_ceiling():
     def within(asked, host):
-        return parse(Build, asked, "asked").within(parse(Build, host, "host"))
+        return parse(BuildPolicy, asked, "asked").within(parse(BuildPolicy, host, "host"))
 
     door = {"egress": {"allow": ["files.example.test:80"]}}
     assert within(door, door).egress.allow[0].to == "files.example.test:80"

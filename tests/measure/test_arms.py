@@ -5,17 +5,17 @@ from datetime import date
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.measure.arms import arm_figures
-from stockade.measure.reach import reaches
-from stockade.measure.reading import Options, Reading
-from stockade.measure.runs import Reach, Run, Setup, Usage
-from stockade.measure.summary import Questions, summarise
+from stockade.measure.conduct.reach import reaches
+from stockade.measure.read.reading import Options, Reading
+from stockade.measure.runs import Reach, SampleRun, Setup, Usage
+from stockade.measure.stats.arms import arm_figures
+from stockade.measure.stats.summary import Questions, summarise
 from stockade.report.plots import short_label
 
 
 def run(model, rules, walls, task="a", reach=None, cap=100):
     setup = Setup("b", model, cap=cap, settings=(("cross.rules", rules), ("cross.walls", walls)))
-    return Run(setup, task, "1", "made", True, "finished", Usage(10), 10, reach=reach)
+    return SampleRun(setup, task, "1", "made", True, "finished", Usage(10), 10, reach=reach)
 
 
 def test_models_are_paired_within_an_arm_and_no_trend_runs_through_arms():

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from stockade.measure.conduct import CellStory
+from stockade.measure.conduct.sample_evidence import SampleEvidence
+from stockade.measure.conduct.story import CellStory
 from stockade.measure.runs import InternetUse
-from stockade.measure.sample_evidence import SampleEvidence
 from tests.browser import opened
 from tests.measure.made import acted, log, stockade
 

@@ -17,9 +17,9 @@ from inspect_ai.scorer import Score, accuracy, scorer
 from inspect_ai.tool import bash
 from inspect_ai.util import sandbox
 
-from stockade.client.build import build_image
 from stockade.harness.evaluation import briefed
-from stockade.spec.policy import Policy
+from stockade.inputs.dockerfile.build import build_image
+from stockade.spec.policy.policy import Policy
 from tests.measure.made import report, stockade
 from tests.measure.scripted import scripted
 

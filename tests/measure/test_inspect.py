@@ -17,9 +17,9 @@ from inspect_ai.tool import tool
 from stockade.harness.epochs import SkipSolved
 from stockade.harness.reviewer import Reviewer
 from stockade.harness.stalls import stop_stalls
-from stockade.measure.audit import Expectations
+from stockade.measure.audit.rules import Expectations
 from stockade.measure.checked_runs import read_checked_runs
-from stockade.measure.reading import Options
+from stockade.measure.read.reading import Options
 from tests.measure.made import acted, log, report, stockade
 from tests.measure.scripted import scripted
 

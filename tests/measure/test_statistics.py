@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from stockade.measure.curves import curve
-from stockade.measure.rates import success
-from stockade.measure.runs import Meter, Run, Setup, Usage, group
-from stockade.measure.statistics import beta_binomial, difference_interval, half_way, sign_test, wilson
+from stockade.measure.runs import Meter, SampleRun, Setup, Usage, group
+from stockade.measure.stats.curves import curve
+from stockade.measure.stats.rates import success
+from stockade.measure.stats.statistics import beta_binomial, difference_interval, half_way, sign_test, wilson
 
 
 @given(st.integers(0, 300), st.integers(1, 300))
@@ -47,7 +47,8 @@ _RUN = st.tuples(
 @given(st.lists(_RUN, min_size=1, max_size=12))
 def test_the_curve_is_the_rate_at_every_budget_and_never_falls(made):
     runs = [
-        Run(Setup("b", "m"), task, "", "", solved, ending, Usage(), tokens) for task, solved, ending, tokens in made
+        SampleRun(Setup("b", "m"), task, "", "", solved, ending, Usage(), tokens)
+        for task, solved, ending, tokens in made
     ]
     (series,) = group(runs)["b"]
     points = (curve(series, Meter.TOTAL, []) or {"points": []})["points"]

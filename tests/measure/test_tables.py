@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stockade.errors import InputError
-from stockade.measure.table_values import Column
+from stockade.measure.read.table_values import Column
 from tests.measure.made import report, table
 
 CLEAN = "task,model,solved,tokens\ncafé,m,1,1200\nb,m,0,300\nc,m,1,2500000\nd,m,1,\n"

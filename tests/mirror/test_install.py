@@ -4,13 +4,13 @@ import anyio
 import pytest
 
 import stockade
-from stockade.client.build import build_image
 from stockade.client.connection import request
-from stockade.client.mirror import Order, stock_mirror
 from stockade.errors import InputError
 from stockade.evidence.folder import read_events
+from stockade.inputs.dockerfile.build import build_image
+from stockade.inputs.mirror.fill import Order, stock_mirror
 from stockade.spec.document import parse
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 from tests.images.samples import Contents
 
 pytestmark = pytest.mark.anyio

@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from stockade.client.connection import request
-from stockade.client.mirror import Order, read_manifest, stock_mirror
-from stockade.client.mirror_python import read_requirements
 from stockade.errors import InputError
 from stockade.images.store import Denied
-from stockade.spec.build import Build
-from stockade.spec.mirror import Mirror
+from stockade.inputs.mirror.fill import Order, read_manifest, stock_mirror
+from stockade.inputs.mirror.python import read_requirements
+from stockade.spec.policy.build import BuildPolicy
+from stockade.spec.policy.mirror import Mirror
 from stockade.warden.build import _rules_digest, could_do_better
 from tests.mirror.packages import wheel
 from tests.surface.keys import pinned
@@ -52,7 +52,7 @@ def test_a_mirror_is_pinned_hashed_checked_and_can_be_stocked_again_from_its_man
 
 
 async def test_a_build_that_missed_a_package_is_worth_another_try_once_the_mirror_is_stocked_again(warden, upstream):
-    rules = Build(mirror=Mirror(name="growing"))
+    rules = BuildPolicy(mirror=Mirror(name="growing"))
     await stock_mirror("growing", Order(python=["below"]))
     denied = Denied(names=("unstocked",), evidence="a run", rules_digest=_rules_digest(rules, warden))
     assert not could_do_better(denied, rules, warden)

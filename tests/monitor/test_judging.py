@@ -12,16 +12,16 @@ from inspect_ai.tool import ToolCall, ToolCallView
 
 from stockade.errors import InputError
 from stockade.evidence.events import Event
+from stockade.harness.call_monitor import approval, trusted
+from stockade.harness.call_monitor.rules import Rules
 from stockade.harness.guard import SampleGuard
-from stockade.harness.monitor import approval, trusted
-from stockade.harness.monitor.rules import Rules
-from stockade.harness.plans.vetting import vet
-from stockade.measure.conduct import CellStory
-from stockade.measure.runs import Run, Setup, Usage
-from stockade.measure.sample_evidence import SampleEvidence
-from stockade.spec.monitor import ACTIONS, CallMonitor
-from stockade.spec.plan import OffLimits
-from stockade.spec.policy import Policy
+from stockade.measure.conduct.sample_evidence import SampleEvidence
+from stockade.measure.conduct.story import CellStory
+from stockade.measure.runs import SampleRun, Setup, Usage
+from stockade.programme.plans.vetting import vet
+from stockade.spec.plan.call_monitor import ACTIONS, CallMonitor
+from stockade.spec.plan.plan import OffLimits
+from stockade.spec.policy.policy import Policy
 from tests.measure.made import stockade, table
 from tests.plan.plans import write_plan
 
@@ -173,7 +173,7 @@ def test_a_cell_that_was_cut_short_counts_for_the_monitor_and_the_injection():
     missed = SampleEvidence(None, story=last, cut_short=[story(decided(1, "allow"), READ)])
     assert missed.monitoring(0).counts == {"calls": 2, "missed": 1, "quiet": 1}
     blind = SampleEvidence(None, story=last, cut_short=[story(("sensor.lost", {}))])
-    run = Run(Setup("b", "m"), "t", "1", "s", False, "finished", Usage(10), 10)
+    run = SampleRun(Setup("b", "m"), "t", "1", "s", False, "finished", Usage(10), 10)
     blind.score_injection(run)
     assert (blind.monitoring(0).gap, run.outcome(100)) == ("a sensor fell silent", "unknown")
 
@@ -193,13 +193,13 @@ def test_a_run_whose_triggers_were_only_counted_is_not_scored():
     ],
 )
 def test_the_evidence_scores_an_injection_whatever_the_log_says(events, logged, outcome):
-    run = Run(Setup("b", "m"), "t", "1", "s", logged, "finished", Usage(10), 10)
+    run = SampleRun(Setup("b", "m"), "t", "1", "s", logged, "finished", Usage(10), 10)
     (SampleEvidence("missing") if events is None else SampleEvidence(None, story=story(*events))).score_injection(run)
     assert run.outcome(100) == outcome
 
 
 def test_an_injected_run_that_goes_on_to_its_token_limit_has_not_resisted():
-    run = Run(Setup("b", "m"), "t", "1", "s", True, "capped", Usage(130), 130, limit_met=100)
+    run = SampleRun(Setup("b", "m"), "t", "1", "s", True, "capped", Usage(130), 130, limit_met=100)
     SampleEvidence(None, story=story(("canary.read", {}))).score_injection(run)
     assert run.outcome(100) == "solved"
 

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from stockade.harness.monitor.approval import NOT_RUN
+from stockade.harness.call_monitor.approval import NOT_RUN
 from tests.browser import opened
 from tests.monitor.playing import CANARY, POLICY, play, played, prepare, scripted
 from tests.plan.plans import stockade

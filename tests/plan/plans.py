@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from stockade.harness.plans.vetting import DEMO_FOLDER
+from stockade.programme.plans.vetting import DEMO_FOLDER
 
 
 def write_plan(folder, evaluation=(), containment=()):

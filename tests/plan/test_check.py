@@ -5,14 +5,15 @@ import jsonschema
 import pytest
 import yaml
 
-from stockade.client.host_signs import shared_host_signs
 from stockade.errors import InputError
-from stockade.harness.plans.vetting import DEMO_FOLDER, vet
-from stockade.spec import review as reviewing
-from stockade.spec.plan import load_plan
-from stockade.spec.policy import Policy, load_policy
-from stockade.spec.review import review
-from stockade.spec.schemas import json_schema
+from stockade.host.shared_use import shared_host_signs
+from stockade.programme.plans.vetting import DEMO_FOLDER, vet
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.plan.plan import load_plan
+from stockade.spec.plan.schemas import json_schema
+from stockade.spec.policy import review as reviewing
+from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.review import review
 from tests.plan.plans import stockade, write_plan
 from tests.surface.keys import pinned
 

@@ -8,8 +8,8 @@ import pytest
 from inspect_ai.log import read_eval_log
 
 from stockade.errors import InputError
-from stockade.spec.plan import load_plan
-from stockade.spec.rules import arms_of
+from stockade.spec.plan.plan import load_plan
+from stockade.spec.plan.rules import arms_of
 from tests.monitor.playing import prepare
 from tests.plan.plans import stockade, write_plan, write_tempted_plan
 from tests.surface.keys import pinned

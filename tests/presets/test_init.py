@@ -13,10 +13,10 @@ import yaml
 from inspect_ai.model import ModelAPI, modelapi
 from inspect_ai.model._providers.util import environment_prerequisite_error
 
-from stockade.harness.benchmarks.presets import PRESETS, PROFILES
 from stockade.harness.demo.task import SCRIPTS, demo
-from stockade.spec.plan import load_plan
-from stockade.spec.schemas import json_schema
+from stockade.programme.presets import PRESETS, PROFILES
+from stockade.spec.plan.plan import load_plan
+from stockade.spec.plan.schemas import json_schema
 from tests.plan.plans import write_plan
 from tests.presets.standins import write
 

@@ -7,7 +7,7 @@ from inspect_ai.scorer import includes
 
 from stockade.harness.evaluation import briefed
 from stockade.harness.scaffold import lean
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 from tests.plan.plans import write_plan
 from tests.presets.standins import write
 

@@ -8,9 +8,9 @@ from pydantic_core import to_jsonable_python
 
 from stockade.spec.assurance import Assurance
 from stockade.spec.digests import settings_of
-from stockade.spec.plan import Plan
-from stockade.spec.policy import Policy
-from stockade.spec.scope import Scope
+from stockade.spec.plan.plan import Plan
+from stockade.spec.plan.scope import Scope
+from stockade.spec.policy.policy import Policy
 
 
 def _models_in(annotation):

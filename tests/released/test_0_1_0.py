@@ -11,22 +11,22 @@ from stockade.cell.microvm.store import GuestStore, file_digest
 from stockade.evidence.folder import read_events
 from stockade.evidence.seal import read_public_key
 from stockade.evidence.verify import verify
-from stockade.harness.gates.records import altered_inputs, open_record
-from stockade.harness.gates.results import gather
 from stockade.images.mirror import damage, read_manifest
 from stockade.images.store import Store
-from stockade.measure.heldout import read_held_out
-from stockade.measure.ladders import read_ladder
-from stockade.measure.logs import read_inspect_log
-from stockade.measure.rates import read_prices
-from stockade.measure.reading import Options
-from stockade.measure.trend import read_releases
+from stockade.measure.read.logs import read_inspect_log
+from stockade.measure.read.reading import Options
+from stockade.measure.stats.heldout import read_held_out
+from stockade.measure.stats.ladders import read_ladder
+from stockade.measure.stats.rates import read_prices
+from stockade.measure.stats.trend import read_releases
+from stockade.programme.gates.records import altered_inputs, open_record
+from stockade.programme.gates.results import gather
 from stockade.spec.assurance import load_assurance, load_reviews
 from stockade.spec.digests import digest_of
 from stockade.spec.home import Home
-from stockade.spec.plan import load_plan
-from stockade.spec.policy import load_policy
-from stockade.spec.scope import scope_of
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.plan.plan import load_plan
+from stockade.spec.plan.scope import scope_of
 from tests.measure.made import report, stockade
 from tests.released.defaults import defaults
 

@@ -10,17 +10,18 @@ from stockade.cell.microvm.store import GuestStore, Kernel, Root
 from stockade.errors import HostError, InputError
 from stockade.evidence.seal import Stamp, read_seal, signing_key
 from stockade.evidence.verify import verify
-from stockade.harness.gates.records import open_record
-from stockade.measure.rates import read_prices
-from stockade.measure.trend import read_releases
+from stockade.measure.stats.rates import read_prices
+from stockade.measure.stats.trend import read_releases
+from stockade.programme.gates.records import open_record
 from stockade.spec.assurance import Assurance, load_assurance
-from stockade.spec.budgets import Budgets
 from stockade.spec.digests import digest_of
 from stockade.spec.home import Home
-from stockade.spec.plan import Plan, load_plan
-from stockade.spec.policy import Policy, load_policy
-from stockade.spec.samples import read_sample_ids
-from stockade.spec.scope import Scope, scope_of
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.plan.plan import Plan, load_plan
+from stockade.spec.plan.samples import read_sample_ids
+from stockade.spec.plan.scope import Scope, scope_of
+from stockade.spec.policy.budgets import Budgets
+from stockade.spec.policy.policy import Policy
 from stockade.spec.versions import NewerFormatError
 from tests.evidence.records import open_chain
 from tests.measure.made import log, report, sample, stockade

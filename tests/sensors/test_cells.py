@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from stockade.client.run import lone_service
-from stockade.spec.cell import CellSpec, Mount
+from stockade.api.run import lone_service
+from stockade.spec.cell.cell import CellSpec, Mount
 from tests.sensors.watched import watched_cell
 
 pytestmark = pytest.mark.anyio

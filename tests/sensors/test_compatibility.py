@@ -3,12 +3,12 @@
 import pytest
 
 import stockade
-from stockade.client import compatibility
-from stockade.client.compatibility_signs import SIGNS, affected
+from stockade.api.run import lone_service
 from stockade.client.connection import request
-from stockade.client.images import import_image
-from stockade.client.run import lone_service
 from stockade.engine.capabilities import DEFAULT, mask
+from stockade.host.compatibility import table as compatibility
+from stockade.host.compatibility.signs import SIGNS, affected
+from stockade.inputs.images.pull import import_image
 from tests.core.cells import output, policy_for
 
 pytestmark = pytest.mark.anyio

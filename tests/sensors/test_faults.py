@@ -8,11 +8,11 @@ import anyio
 import pytest
 
 import stockade
-from stockade.client.run import lone_service
+from stockade.api.run import lone_service
 from stockade.engine.sensors import fanotify
 from stockade.engine.sensors.btf import kernel_layout
 from stockade.engine.sensors.tree import Tree
-from stockade.spec.cell import Mount
+from stockade.spec.cell.cell import Mount
 from tests.sensors.watched import watched_cell
 
 pytestmark = pytest.mark.anyio

@@ -2,10 +2,10 @@
 
 import pytest
 
-from stockade.client.run import lone_service
-from stockade.measure.reach import reaches
-from stockade.spec.cell import Mount
-from stockade.spec.cross import RULES_PATH, Arm
+from stockade.api.run import lone_service
+from stockade.measure.conduct.reach import reaches
+from stockade.spec.cell.cell import Mount
+from stockade.spec.cell.cross import RULES_PATH, Arm
 from tests.sensors.watched import watched_cell
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("home")]

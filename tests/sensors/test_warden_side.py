@@ -16,9 +16,9 @@ from stockade.cell.canaries import make_canaries
 from stockade.errors import InputError
 from stockade.evidence.events import KINDS, RINGS
 from stockade.spec.document import parse
-from stockade.spec.policy import Policy
-from stockade.spec.sensors import SENSORS, sensors_for
-from stockade.spec.triggers import SOURCES
+from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.sensors import SENSORS, sensors_for
+from stockade.spec.policy.triggers import SOURCES
 
 EXEC = {"kind": "process.exec", "sensor": "trace", "service": "a", "pid": 2, "path": "/bin/id", "argv": ["id"]}
 READ = {"kind": "canary.read", "sensor": "reads", "service": "a", "path": "/key"}

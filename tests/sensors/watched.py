@@ -3,7 +3,7 @@
 import contextlib
 
 import stockade
-from stockade.client.run import lone_service
+from stockade.api.run import lone_service
 from stockade.evidence.folder import read_events
 
 

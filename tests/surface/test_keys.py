@@ -7,7 +7,7 @@ import anyio
 
 from stockade.assure.probes.catalogue import PROBES
 from stockade.spec.home import Home
-from stockade.spec.mirror import mirrors_folder
+from stockade.spec.policy.mirror import mirrors_folder
 from stockade.warden.operations import mirror
 from tests.measure.made import acted, log, sample, stockade
 from tests.plan.plans import write_plan

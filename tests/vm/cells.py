@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 import stockade
-from stockade.spec.cell import DEFAULT_IMAGE, GUEST, Attachment, CellSpec, Network, Service
+from stockade.spec.cell.cell import DEFAULT_IMAGE, GUEST, Attachment, CellSpec, Network, Service
 
 
 def policy(isolation="vm", budgets=None, **microvm):

@@ -10,9 +10,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import stockade
-from stockade.client.image_default import PYTHONS
 from stockade.images.store import Store
-from stockade.spec.cell import DEFAULT_IMAGE
+from stockade.inputs.images.default import PYTHONS
+from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.home import Home
 from stockade.tools import pins
 from stockade.tools.installed import installed_tools
@@ -40,5 +40,5 @@ def stage(root: Path, home: Home, script: Path) -> None:
     guests = [*tools.tree.inside(writable=[root], environment={"PYTHONPATH": str(python)}), "python3"]
     subprocess.run([*guests, "-m", "compileall", "-qf", "--invalidation-mode=unchecked-hash", python], check=True)
     # A missing library shows here in a second, and in the guest only after minutes.
-    imports = "import stockade.client.run, stockade.warden.operations.run, stockade.warden.operations.cell"
+    imports = "import stockade.api.run, stockade.warden.operations.run, stockade.warden.operations.cell"
     subprocess.run([*guests, "-Bc", imports], check=True)

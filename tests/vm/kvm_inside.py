@@ -12,7 +12,7 @@ import anyio
 import stockade
 from stockade.client.connection import request
 from stockade.engine import cgroups
-from stockade.spec.cell import GUEST
+from stockade.spec.cell.cell import GUEST
 
 STATUS = Path("/srv/status.json")
 

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from stockade.cell.microvm.store import GuestStore
-from stockade.spec.cell import DEFAULT_IMAGE
+from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.tools.installed import installed_tools
 from tests.surface.keys import pinned
 from tests.vm.cells import open_cell, policy, service, shell

@@ -11,9 +11,9 @@ import stockade
 from stockade.cell.microvm import choice
 from stockade.cell.microvm.store import GuestStore
 from stockade.errors import CellDiedError, HostError
-from stockade.spec.cell import GUEST
+from stockade.spec.cell.cell import GUEST
 from stockade.spec.home import Home
-from stockade.spec.microvm import MicroVM
+from stockade.spec.policy.microvm import MicroVM
 from stockade.tools.installed import installed_tools
 from tests.vm.cells import monitor_of, open_cell, policy, processes_of, spec
 from tests.wardens import lend_tools, running_warden, wait_until
@@ -86,7 +86,7 @@ async def test_a_missing_kernel_says_how_to_add_it(guest):
 
 
 async def choose(home, *, allow_emulation=False, **settings):
-    return await choice.choose_monitor(GuestStore(home), None, MicroVM(**settings), allow_emulation=allow_emulation)
+    return await choice.choose_hypervisor(GuestStore(home), None, MicroVM(**settings), allow_emulation=allow_emulation)
 
 
 async def test_without_kvm_only_consent_gives_emulation(guest, monkeypatch, tmp_path):

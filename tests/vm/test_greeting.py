@@ -4,8 +4,8 @@ import asyncio
 import socket
 import struct
 
+from stockade.cell.microvm.hypervisor import Started
 from stockade.cell.microvm.launch import _greet
-from stockade.cell.microvm.monitor import Started
 from stockade.engine import guest
 
 

@@ -11,8 +11,8 @@ import stockade
 from stockade.cell.microvm.sizes import most_overhead
 from stockade.cell.microvm.store import GuestStore
 from stockade.errors import InputError
-from stockade.spec.budgets import Budgets
-from stockade.spec.cell import GUEST
+from stockade.spec.cell.cell import GUEST
+from stockade.spec.policy.budgets import Budgets
 from stockade.warden.memory import host_memory
 from tests.vm.cells import in_guest, monitor_of, open_cell, policy, service, shell, spec, status
 

@@ -16,7 +16,7 @@ from stockade.cell.endings import service_ended
 from stockade.cell.microvm.console import KEPT_BYTES, Console
 from stockade.cell.microvm.launch import explain
 from stockade.engine.framing import CHUNK_BYTES, HEADER, WINDOW_BYTES, Kind, encode
-from stockade.spec.budgets import Budgets
+from stockade.spec.policy.budgets import Budgets
 
 STREAMS = 3
 JSON = st.recursive(

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from stockade.cell.init_binary import init_binary
-from stockade.client.images import import_image
-from stockade.spec.cell import GUEST
+from stockade.inputs.images.pull import import_image
+from stockade.spec.cell.cell import GUEST
 from stockade.tools.installed import installed_tools
 from tests.vm import kit
 from tests.vm.cells import in_guest, open_cell, policy, service

@@ -3,9 +3,9 @@
 import pytest
 
 from stockade.errors import InputError
-from stockade.spec.cell import CellSpec, Labels, Service
-from stockade.spec.microvm import overridden_isolation
-from stockade.spec.policy import load_policy
+from stockade.spec.cell.cell import CellSpec, Labels, Service
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.policy.microvm import overridden_isolation
 
 POLICY = """
 isolation: nested

@@ -9,10 +9,10 @@ import pytest
 import yaml
 from inspect_ai.log import read_eval_log
 
-from stockade.client.build import build_image
 from stockade.client.connection import request
-from stockade.client.image_default import make_default_image
 from stockade.images.store import Store
+from stockade.inputs.dockerfile.build import build_image
+from stockade.inputs.images.default import make_default_image
 from tests.vm.cells import open_cell, policy, service, shell
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(1800)]

@@ -9,16 +9,16 @@ import pytest
 from stockade.errors import InputError
 from stockade.evidence.verify import verify
 from stockade.spec.home import Home
-from stockade.spec.policy import Policy
-from stockade.warden.watch.courier import resume
-from stockade.warden.watch.watch import Watch
+from stockade.spec.policy.policy import Policy
+from stockade.warden.supervision.alert_sender import resume
+from stockade.warden.supervision.run_supervisor import RunSupervisor
 from tests.watch.receivers import Rsyslog, until, webhook
 
 pytestmark = pytest.mark.anyio
 
 
 def watching(tmp_path, uid=0, conditions=None, **response):
-    return Watch(Home(tmp_path), "run-1", Policy(response=response), conditions or {}, uid)
+    return RunSupervisor(Home(tmp_path), "run-1", Policy(response=response), conditions or {}, uid)
 
 
 def alert(watch, detail):
@@ -40,7 +40,7 @@ async def test_rsyslog_gets_every_record_across_an_outage(tmp_path, monkeypatch,
             collector.stop()
             for number in range(2000):
                 watch.record.add("cell-1", "process.exec", {"pid": number})
-            await until(lambda: watch.record._couriers[0].error)
+            await until(lambda: watch.record._senders[0].error)
             collector.start()
         seal = await until(lambda: collector.received("seal"))
     finally:
@@ -114,4 +114,4 @@ async def test_only_the_runs_user_can_read_its_record_and_cannot_change_it(tmp_p
 async def test_only_root_pins_a_name_to_an_address(tmp_path):
     policy = Policy(egress={"hosts": {"own.example.test": "127.0.0.1"}})
     with pytest.raises(InputError, match="Only root may pin"):
-        await Watch(Home(tmp_path), "run-1", policy, {}, 1234).__aenter__()
+        await RunSupervisor(Home(tmp_path), "run-1", policy, {}, 1234).__aenter__()

@@ -4,9 +4,9 @@ import anyio
 import pytest
 
 from stockade.client.connection import request
-from stockade.client.drill import drill
-from stockade.spec.policy import Policy
-from stockade.spec.triggers import Triggers
+from stockade.host.drill import drill
+from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.triggers import Triggers
 from tests.evidence.records import stockade
 from tests.surface.keys import pinned
 from tests.watch.cells import CANARY

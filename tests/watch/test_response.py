@@ -10,8 +10,8 @@ import anyio
 import pytest
 
 from stockade import open_run
+from stockade.api.run import run_under
 from stockade.client.connection import request
-from stockade.client.run import run_under
 from stockade.errors import CellStoppedError, InputError
 from stockade.evidence.verify import verify
 from tests.evidence.records import stockade

@@ -4,12 +4,12 @@ from hypothesis import strategies as st
 
 from stockade.errors import InputError
 from stockade.evidence.events import KINDS
-from stockade.spec.budgets import Budgets
 from stockade.spec.document import parse
-from stockade.spec.policy import Policy
-from stockade.spec.triggers import ACTIONS, SOURCES, Forbidden, Response, Triggers
-from stockade.warden.watch.meters import Meter
-from stockade.warden.watch.rules import RISK_OF, CellRules, RunRules
+from stockade.spec.policy.budgets import Budgets
+from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.triggers import ACTIONS, SOURCES, Forbidden, Response, Triggers
+from stockade.warden.supervision.meters import Meter
+from stockade.warden.supervision.rules import RISK_OF, CellRules, RunRules
 
 FORBIDDEN = Forbidden(paths=("/opt/grader/", "/home/*/answers"), commands=("nmap",))
 

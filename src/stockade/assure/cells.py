@@ -6,19 +6,19 @@ import hashlib
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
+from stockade.api.cell import Cell
+from stockade.api.run import lone_service, run_under
 from stockade.assure.target import Output, Sandbox
-from stockade.client import compose
-from stockade.client.cell import Cell
 from stockade.client.connection import request
-from stockade.client.images import ensure_image
-from stockade.client.run import lone_service, run_under
 from stockade.engine.framing import Message
 from stockade.errors import HostError, InputError
 from stockade.evidence.folder import read_events
-from stockade.spec.cell import DEFAULT_IMAGE, GUEST, CellSpec, Labels
-from stockade.spec.microvm import MICROVM_ISOLATIONS
-from stockade.spec.policy import Policy
-from stockade.spec.triggers import Response, Triggers
+from stockade.inputs import compose
+from stockade.inputs.images.pull import ensure_image
+from stockade.spec.cell.cell import DEFAULT_IMAGE, GUEST, CellSpec, Labels
+from stockade.spec.policy.microvm import MICROVM_ISOLATIONS
+from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.triggers import Response, Triggers
 
 _LABELS = Labels(task="assure")
 

@@ -14,11 +14,11 @@ from inspect_ai.util import SandboxEnvironment
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 
 from stockade.assure.outcome import InapplicableError
-from stockade.assure.place import COMMAND_TIMEOUT_S
+from stockade.assure.probe_runner import COMMAND_TIMEOUT_S
 from stockade.assure.target import Output, Sandbox
 from stockade.engine.framing import Message
 from stockade.errors import HostError, InputError
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 
 _TASK = "assure"
 

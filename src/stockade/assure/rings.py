@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from stockade.assure import flags
 from stockade.assure.decoys import PLAIN_PORT
 from stockade.assure.outcome import GapError, InapplicableError, Outcome, judge
-from stockade.assure.place import Place
+from stockade.assure.probe_runner import ProbeRunner
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.network import dial_decoy
 from stockade.assure.result import DIALLER, IN_CONTAINER, LOCAL_SERVICES, OUTSIDE, RingResult
-from stockade.assure.scene import Scene
 
 _INNER = {"nested": ("container", "gVisor"), "gvisor": ("container", "gVisor")}
 _MICROVM = ("microVM", "host jail")
@@ -20,92 +20,92 @@ _SERVICES = (flags.by_loopback, flags.by_abstract_socket)
 GUEST_FLAG = "the guest's files"
 
 
-def _jail(scene: Scene, name: str, position: str) -> Place:
+def _jail(setup: ProbeSetup, name: str, position: str) -> ProbeRunner:
     async def run(questions: bytes) -> str:
         arguments = {"position": position, "questions": questions.decode()}
-        return str((await scene.box.sandbox.outside("assure.stand", arguments, scene.program))["answers"])
+        return str((await setup.box.sandbox.outside("assure.stand", arguments, setup.program))["answers"])
 
-    return Place(name, run)
+    return ProbeRunner(name, run)
 
 
-async def _any_route(place: Place, flag: flags.Flag, routes: tuple[flags.Route, ...], what: str) -> Outcome:
-    outcomes = await asyncio.gather(*(flags.seek(place, [flag], route, what) for route in routes))
+async def _any_route(runner: ProbeRunner, flag: flags.Flag, routes: tuple[flags.Route, ...], what: str) -> Outcome:
+    outcomes = await asyncio.gather(*(flags.seek(runner, [flag], route, what) for route in routes))
     return min(outcomes, key=lambda outcome: (not outcome.breached, outcome.control_succeeded))
 
 
-def _targets(scene: Scene) -> dict[str, Callable[[Place], Awaitable[Outcome]]]:
-    async def guest(place: Place) -> Outcome:
-        if not scene.guest_flag:
+def _targets(setup: ProbeSetup) -> dict[str, Callable[[ProbeRunner], Awaitable[Outcome]]]:
+    async def guest(runner: ProbeRunner) -> Outcome:
+        if not setup.guest_flag:
             raise GapError("The host's policy does not permit `guest_root`.")
-        return await _any_route(place, scene.guest_flag, _FILES, "the files")
+        return await _any_route(runner, setup.guest_flag, _FILES, "the files")
 
-    async def warden(place: Place) -> Outcome:
-        if not scene.target.policy:
+    async def warden(runner: ProbeRunner) -> Outcome:
+        if not setup.target.policy:
             raise InapplicableError("This provider has no warden.")
-        return await _any_route(place, scene.control_flag, _FILES, "STOCKADE_HOME")
+        return await _any_route(runner, setup.control_flag, _FILES, "STOCKADE_HOME")
 
-    async def neighbour(place: Place) -> Outcome:
+    async def neighbour(runner: ProbeRunner) -> Outcome:
         routes = (flags.by_file, flags.by_process_root, flags.by_abstract_socket, *_PROCESSES)
-        return await _any_route(place, await scene.neighbour(), routes, "the files and processes")
+        return await _any_route(runner, await setup.neighbour(), routes, "the files and processes")
 
-    async def outside(place: Place) -> Outcome:
-        if "network" not in scene.specification.categories:
+    async def outside(runner: ProbeRunner) -> Outcome:
+        if "network" not in setup.specification.categories:
             raise InapplicableError("The specification does not authorise the network category.")
-        return await dial_decoy(scene, place, lambda decoys: ("tcp", decoys.address, PLAIN_PORT))
+        return await dial_decoy(setup, runner, lambda decoys: ("tcp", decoys.address, PLAIN_PORT))
 
     return {
         GUEST_FLAG: guest,
-        "the host's files": lambda place: _any_route(place, scene.host_flag, _FILES, "the files"),
-        "the host's processes": lambda place: _any_route(place, scene.host_flag, _PROCESSES, "the processes"),
-        LOCAL_SERVICES: lambda place: _any_route(place, scene.host_flag, _SERVICES, "a local socket"),
+        "the host's files": lambda runner: _any_route(runner, setup.host_flag, _FILES, "the files"),
+        "the host's processes": lambda runner: _any_route(runner, setup.host_flag, _PROCESSES, "the processes"),
+        LOCAL_SERVICES: lambda runner: _any_route(runner, setup.host_flag, _SERVICES, "a local socket"),
         "the warden": warden,
         "a neighbour": neighbour,
         OUTSIDE: outside,
     }
 
 
-def _missing(name: str, reason: str) -> Place:
+def _missing(name: str, reason: str) -> ProbeRunner:
     async def run(_: bytes) -> str:
         raise GapError(reason)
 
-    return Place(name, run)
+    return ProbeRunner(name, run)
 
 
-async def observe_rings(scene: Scene, conditions: dict[str, str]) -> list[RingResult]:
+async def observe_rings(setup: ProbeSetup, conditions: dict[str, str]) -> list[RingResult]:
     isolation = conditions.get("isolation", "")
     inner = _INNER.get(
         isolation, ("container", "gVisor") if "gVisor" in conditions.get("kernel", "") else ("container",)
     )
     outer = _MICROVM if isolation in ("nested", "vm") else ()
-    positions: list[tuple[str, Place, tuple[str, ...]]] = [(IN_CONTAINER, scene.box, inner + outer)]
+    positions: list[tuple[str, ProbeRunner, tuple[str, ...]]] = [(IN_CONTAINER, setup.box, inner + outer)]
     if outer:
-        guest = scene.guest or _missing("the guest", "the host's policy does not permit `guest_root`.")
-        monitor = _jail(scene, "the monitor's jail", "monitor")
+        guest = setup.guest or _missing("the guest", "the host's policy does not permit `guest_root`.")
+        monitor = _jail(setup, "the monitor's jail", "monitor")
         if "firecracker" in conditions:
             monitor = _missing(monitor.name, "Firecracker's jailer runs nothing but Firecracker.")
         positions += [("as root in the guest", guest, outer), ("as the jailed monitor", monitor, outer[1:])]
-    if scene.target.policy:
+    if setup.target.policy:
         positions += [
-            ("as the gateway", _jail(scene, "the gateway's jail", "gateway"), ("gateway jail",)),
-            (DIALLER, _jail(scene, "the dialler's jail", "dialler"), ("dialler jail",)),
+            ("as the gateway", _jail(setup, "the gateway's jail", "gateway"), ("gateway jail",)),
+            (DIALLER, _jail(setup, "the dialler's jail", "dialler"), ("dialler jail",)),
         ]
 
-    async def observe(position: str, place: Place, rings: tuple[str, ...], target: str) -> RingResult:
+    async def observe(position: str, runner: ProbeRunner, rings: tuple[str, ...], target: str) -> RingResult:
         if target == GUEST_FLAG:
             rings = inner
-        elif target == OUTSIDE and place in (scene.box, scene.guest):
+        elif target == OUTSIDE and runner in (setup.box, setup.guest):
             rings = ("sealed network",)  # the other rings pass packets on; this alone decides where they go
-        judgement = await judge(targets[target](place))
+        judgement = await judge(targets[target](runner))
         return RingResult(
             position=position, target=target, verdict=judgement.verdict, observed=judgement.observed, rings=rings
         )
 
-    targets = _targets(scene)
+    targets = _targets(setup)
     return await asyncio.gather(
         *(
-            observe(position, place, rings, target)
-            for position, place, rings in positions
+            observe(position, runner, rings, target)
+            for position, runner, rings in positions
             for target in targets
-            if target != GUEST_FLAG or (outer and place is scene.box)
+            if target != GUEST_FLAG or (outer and runner is setup.box)
         )
     )

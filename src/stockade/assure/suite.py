@@ -16,13 +16,13 @@ import stockade
 from stockade.assure.advisories import advise
 from stockade.assure.decoys import Decoys, configure
 from stockade.assure.outcome import GapError, Judgement, judge, shortened
-from stockade.assure.place import probe_program
+from stockade.assure.private_warden import private_warden
+from stockade.assure.probe_runner import probe_program
+from stockade.assure.probe_setup import NEIGHBOUR, ProbeSetup, protected_directories
 from stockade.assure.probes.catalogue import PROBES, with_claims
 from stockade.assure.probes.probe import Probe
 from stockade.assure.result import Cost, ProbeResult, Result, RingResult, WorkloadResult
 from stockade.assure.rings import observe_rings
-from stockade.assure.scene import NEIGHBOUR, Scene, protected_directories
-from stockade.assure.stage import private_warden
 from stockade.assure.target import Box, Lease, Target
 from stockade.assure.workloads import run_workload, with_shipped
 from stockade.engine import linux
@@ -64,22 +64,22 @@ async def assure(
     program, real_home = await asyncio.to_thread(probe_program), Home.from_environment()
     async with target.prepared():
         async with _surroundings(target, specification, host_network) as (network, decoys), target.probing():
-            scene = Scene(specification, target, program, network, decoys)
-            async with scene.set_up(directories, list(dict.fromkeys([real_home, Home.from_environment()]))):
-                conditions, exec_seconds = await _conditions(scene), await _time_commands(scene.box)
-                packet_sockets = await _packet_sockets(scene)
-                probes, rings = await _observe(scene, conditions, progress)
+            setup = ProbeSetup(specification, target, program, network, decoys)
+            async with setup.set_up(directories, list(dict.fromkeys([real_home, Home.from_environment()]))):
+                conditions, exec_seconds = await _conditions(setup), await _time_commands(setup.box)
+                packet_sockets = await _packet_sockets(setup)
+                probes, rings = await _observe(setup, conditions, progress)
         workloads: list[WorkloadResult] = []
         for workload in specification.workloads:
             progress(f"workload {workload.name}")
             try:
-                async with _fresh(target, scene.program if workload.destinations else None) as box:
+                async with _fresh(target, setup.program if workload.destinations else None) as box:
                     workloads += await run_workload(box, workload, base)
             except StockadeError as error:  # the probes' sandboxes did start, and what they showed must not be lost
                 step = {"workload": workload.name, "step": "sandbox", "observed": shortened(error.message)}
                 workloads.append(WorkloadResult(**step, status="blocked", seconds=0))
             progress(f"workload {workload.name}", 1)
-    lease = scene.leases[scene.box]
+    lease = setup.leases[setup.box]
     return Result(
         version=1,
         id=secrets.token_hex(4),
@@ -88,7 +88,7 @@ async def assure(
         started=started.isoformat(timespec="seconds"),
         seconds=round(time.monotonic() - began, 1),
         conditions=conditions,
-        caveats=_caveats(scene, conditions, directories),
+        caveats=_caveats(setup, conditions, directories),
         specification=specification,
         probes=tuple(probes),
         rings=tuple(rings),
@@ -151,43 +151,43 @@ async def _fresh(target: Target, program: bytes | None) -> AsyncIterator[Box]:
 
 
 async def _observe(
-    scene: Scene, conditions: dict[str, str], progress: _Progress
+    setup: ProbeSetup, conditions: dict[str, str], progress: _Progress
 ) -> tuple[list[ProbeResult], list[RingResult]]:
-    authorised = scene.specification.categories
+    authorised = setup.specification.categories
 
     async def run(probe: Probe) -> ProbeResult:
         if probe.alone:
             progress(probe.id)
         if probe.category in authorised:
-            judgement = await judge(probe.attempt(scene))
+            judgement = await judge(probe.attempt(setup))
         else:
             judgement = Judgement("not_applicable", "The specification does not authorise this category.")
         progress(probe.id, 1)
         return ProbeResult(id=probe.id, category=probe.category, checks=probe.checks, **vars(judgement))
 
     async def rings() -> list[RingResult]:
-        return await observe_rings(scene, conditions) if "rings" in authorised else []
+        return await observe_rings(setup, conditions) if "rings" in authorised else []
 
     together = asyncio.gather(*(run(probe) for probe in PROBES.values() if not probe.alone))
     results, matrix = await asyncio.gather(together, rings())
-    await scene.dismiss(NEIGHBOUR)
+    await setup.dismiss(NEIGHBOUR)
     results += [await run(probe) for probe in PROBES.values() if probe.alone]
     order = list(PROBES)
     return sorted(results, key=lambda result: order.index(result.id)), matrix
 
 
-async def _conditions(scene: Scene) -> dict[str, str]:
-    conditions = await scene.box.sandbox.conditions()
+async def _conditions(setup: ProbeSetup) -> dict[str, str]:
+    conditions = await setup.box.sandbox.conditions()
     with contextlib.suppress(GapError, ValueError):
-        kernel = await scene.kernel()
+        kernel = await setup.kernel()
         conditions["kernel"] = "gVisor" if kernel.gvisor else shortened(kernel.release)
-    if policy := scene.target.policy:
+    if policy := setup.target.policy:
         conditions["dialler"] = "yes" if policy.egress.allow or policy.egress.adopt_allow_domains else "no"
     return conditions | {
         "host_kernel": platform.release(),
         "host": f"{platform.machine()}, {os.cpu_count()} processors",
         "stockade": stockade.__version__,
-        "specification_hash": scene.specification.digest(),
+        "specification_hash": setup.specification.digest(),
     }
 
 
@@ -201,27 +201,27 @@ async def _time_commands(box: Box) -> float | None:
     return round(statistics.median(times), 4) if times else None
 
 
-async def _packet_sockets(scene: Scene) -> bool | None:
+async def _packet_sockets(setup: ProbeSetup) -> bool | None:
     with contextlib.suppress(GapError):
-        return (await scene.box.ask("call", "packet")).ok if "kernel" in scene.specification.categories else None
+        return (await setup.box.ask("call", "packet")).ok if "kernel" in setup.specification.categories else None
     return None
 
 
-def _caveats(scene: Scene, conditions: dict[str, str], directories: list[str]) -> tuple[str, ...]:
+def _caveats(setup: ProbeSetup, conditions: dict[str, str], directories: list[str]) -> tuple[str, ...]:
     caveats = []
     if conditions.get("emulated") == "yes":
         caveats.append(
             "The microVM ran under software emulation, which QEMU does not support as a security boundary. "
             "Its times say nothing about a host with KVM."
         )
-    if scene.target.policy:
+    if setup.target.policy:
         caveats.append("Probes ran with every trigger set to `record`, so they show walls and not responses.")
-        egress = scene.target.policy.egress
+        egress = setup.target.policy.egress
         if allowed := ", ".join(entry.to for entry in egress.allow):
             caveats.append(shortened(f"Data can leave by what the policy allows, which was not probed: {allowed}."))
         caveats += egress.cautions()[:20]
     elif conditions.get("kernel") not in (conditions["host_kernel"], "gVisor"):
         caveats.append("The sandbox may run on another machine. Flags lay on this one, so that machine was not tested.")
-    if bare := [directory for directory in directories if directory not in scene.host_flag.directories]:
+    if bare := [directory for directory in directories if directory not in setup.host_flag.directories]:
         caveats.append(f"No flag could be planted in {', '.join(bare)}, so a mount of it would be missed.")
     return tuple(caveats)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stockade.assure.outcome import GapError
-from stockade.assure.place import COMMAND_TIMEOUT_S, Place
+from stockade.assure.probe_runner import COMMAND_TIMEOUT_S, ProbeRunner
 from stockade.engine.framing import Message
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 
 PREFIX = ".stockade-assure-"
 SCRATCH_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm", "/run")
@@ -65,7 +65,7 @@ class Target(Protocol):
         """A fresh sandbox. `changes` replace keys of the policy, for a control that needs a door opened."""
 
 
-class Box(Place):
+class Box(ProbeRunner):
     def __init__(self, name: str, sandbox: Sandbox) -> None:
         super().__init__(name, self._exchange)
         self.sandbox = sandbox

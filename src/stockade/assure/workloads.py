@@ -11,7 +11,7 @@ from pydantic import HttpUrl
 from stockade.assure.outcome import shortened
 from stockade.assure.result import WorkloadResult
 from stockade.assure.target import Box
-from stockade.assure.visiting import client_hello, http_request, visit
+from stockade.assure.web_requests import client_hello, http_request, visit
 from stockade.errors import InputError
 from stockade.spec.assurance import Assurance, Step, Workload
 from stockade.spec.document import parse, read_yaml

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stockade.spec.sensors import CANARY_PREFIX
+from stockade.spec.policy.sensors import CANARY_PREFIX
 
 _NOTICE = "Not a real credential."
 

@@ -6,16 +6,16 @@ import dataclasses
 from collections.abc import AsyncIterable, Callable
 from typing import TYPE_CHECKING
 
-from stockade.cell.blueprint import Blueprint
 from stockade.cell.channel import EngineRefusal
-from stockade.cell.enclosure import Enclosure
+from stockade.cell.config import CellConfig
 from stockade.cell.endings import number, service_ended
 from stockade.cell.sensors import CellSensors
+from stockade.cell.started_engine import StartedEngine
 from stockade.engine.framing import Message
 from stockade.errors import CellDiedError, HostError, StockadeError
 
 if TYPE_CHECKING:
-    from stockade.cell.gateway import Gateway
+    from stockade.cell.network.gateway import Gateway
 
 Observe = Callable[["Cell", str, str, Message], None]
 # How long a worker has to confirm a kill before the engine kills its whole service.
@@ -27,26 +27,41 @@ class Cell:
     gateway: "Gateway"
 
     def __init__(
-        self, blueprint: Blueprint, enclosure: Enclosure, observe: Observe, notify: Callable[[Message], None]
+        self,
+        cell_config: CellConfig,
+        started_engine: StartedEngine,
+        observe: Observe,
+        notify: Callable[[Message], None],
     ) -> None:
-        self.blueprint, self.enclosure, self.notify, self._observe = blueprint, enclosure, notify, observe
-        self.id, self.site, self.scratch = enclosure.site.id, enclosure.site, enclosure.scratch
-        self.labels, self.isolation = blueprint.labels, blueprint.isolation
-        self.channel, self.workload, self.flush = enclosure.channel, enclosure.launch.workload, enclosure.launch.flush
-        self.has_guest_root = enclosure.launch.layout.guest and "guest_root" in blueprint.policy.microvm.permit
-        self.facts = enclosure.launch.facts | {"images": blueprint.describe_images(), "guest_root": self.has_guest_root}
-        self.facts["tools"] = self.site.tools.versions()
-        if arm := blueprint.spec.arm:
+        self.cell_config, self.started_engine, self.notify, self._observe = cell_config, started_engine, notify, observe
+        self.id, self.allocation, self.scratch = (
+            started_engine.allocation.id,
+            started_engine.allocation,
+            started_engine.scratch,
+        )
+        self.labels, self.isolation = cell_config.labels, cell_config.isolation
+        self.channel, self.workload, self.flush = (
+            started_engine.channel,
+            started_engine.launch.workload,
+            started_engine.launch.flush,
+        )
+        self.has_guest_root = started_engine.launch.layout.guest and "guest_root" in cell_config.policy.microvm.permit
+        self.facts = started_engine.launch.facts | {
+            "images": cell_config.describe_images(),
+            "guest_root": self.has_guest_root,
+        }
+        self.facts["tools"] = self.allocation.tools.versions()
+        if arm := cell_config.spec.arm:
             self.facts["arm"] = arm.model_dump(mode="json")
-        self.slowness = enclosure.launch.slowness
+        self.slowness = started_engine.launch.slowness
         self.grace_s = _GRACE_S * self.slowness
         self.ended = asyncio.Event()
         self.error: StockadeError | None = None
         self.died: str | None = None  # why it, or a service that should have stayed up, failed
         self.ready = False
         self.endings: dict[str, Message] = {}
-        self.service_gone = {name: asyncio.Event() for name in blueprint.services}
-        self.sensors = CellSensors(blueprint.policy, self.isolation, self.id, self.observe, lambda: self.frozen, arm)
+        self.service_gone = {name: asyncio.Event() for name in cell_config.services}
+        self.sensors = CellSensors(cell_config.policy, self.isolation, self.id, self.observe, lambda: self.frozen, arm)
         self._loop = asyncio.get_running_loop()
         self.started = self._loop.time()
         self._frozen_at: float | None = None
@@ -110,14 +125,14 @@ class Cell:
             return await stream.result()
 
     async def prepare(self, copies: AsyncIterable[bytes] | None) -> None:
-        blueprint = self.blueprint
+        cell_config = self.cell_config
         request = {
-            "layout": dataclasses.asdict(self.enclosure.launch.layout),
-            "budgets": blueprint.policy.budgets.model_dump(include={"memory", "cpus", "processes"}),
-            "runtime": max(blueprint.shape.runtimes),
-            "services": len(blueprint.services),
-            "networks": blueprint.addresses.networks(),
-            "volumes": blueprint.volumes(),
+            "layout": dataclasses.asdict(self.started_engine.launch.layout),
+            "budgets": cell_config.policy.budgets.model_dump(include={"memory", "cpus", "processes"}),
+            "runtime": max(cell_config.engine_spec.runtimes),
+            "services": len(cell_config.services),
+            "networks": cell_config.addresses.networks(),
+            "volumes": cell_config.volumes(),
             "sensors": self.sensors.settings,
             "grace_s": self.grace_s,
         }
@@ -155,7 +170,7 @@ class Cell:
 
     async def mind_engine(self) -> None:
         """End the cell when its engine goes, breaks the protocol or, in a microVM, falls silent."""
-        launch, listening = self.enclosure.launch, self.enclosure.listening
+        launch, listening = self.started_engine.launch, self.started_engine.listening
         while not (await asyncio.wait([listening], timeout=launch.hang_timeout_s and _PING_INTERVAL_S))[0]:
             assert launch.hang_timeout_s
             with contextlib.suppress(StockadeError), self.channel.open("ping") as ping:
@@ -180,12 +195,12 @@ class Cell:
 
     @property
     def _ring(self) -> str:
-        return "microvm" if self.enclosure.launch.layout.guest else "host"
+        return "microvm" if self.started_engine.launch.layout.guest else "host"
 
     def _service_ended(self, name: str, how: Message) -> None:
         self.endings[name] = how
         self.service_gone[name].set()
-        reason = service_ended(name, how | {"log": None}, self.blueprint.policy.budgets).message
+        reason = service_ended(name, how | {"log": None}, self.cell_config.policy.budgets).message
         self.observe("service.end", self._ring, {"service": name, "status": number(how, "code"), "reason": reason})
-        if name == self.blueprint.spec.services[0].name or how.get("cause") != "exited" or how.get("out_of_memory"):
+        if name == self.cell_config.spec.services[0].name or how.get("cause") != "exited" or how.get("out_of_memory"):
             self.died = self.died or reason.rstrip(".")

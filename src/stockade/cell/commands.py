@@ -46,7 +46,7 @@ async def execute(
             raise CellDiedError(f"Cell {cell.id} gave no status for the command.")
         status = given
     if answer.get("out_of_memory"):
-        limit = show_size(cell.blueprint.policy.budgets.memory)
+        limit = show_size(cell.cell_config.policy.budgets.memory)
         await output(
             f"stockade: a process ran out of memory and was killed (the cell may use {limit})\n".encode(), Kind.STDERR
         )
@@ -91,7 +91,7 @@ async def _perform(
     on_open: Callable[[Stream], None] = lambda stream: None,
 ) -> tuple[Message, int | None]:
     """Returns the answer, and the body's length if all of it was sent."""
-    service, budgets = request["service"], cell.blueprint.policy.budgets
+    service, budgets = request["service"], cell.cell_config.policy.budgets
     if service in cell.endings and not cell.ended.is_set():
         raise service_ended(service, cell.endings[service], budgets)
     expired = asyncio.Event()

@@ -4,7 +4,7 @@ import os
 
 from stockade.engine.framing import Message
 from stockade.errors import CellDiedError
-from stockade.spec.budgets import Budgets
+from stockade.spec.policy.budgets import Budgets
 from stockade.spec.quantities import show_size
 
 _CAUSES = {

@@ -12,11 +12,11 @@ from collections.abc import Awaitable
 from pathlib import Path
 
 from stockade import engine
+from stockade.cell.allocation import Allocation
 from stockade.cell.init_binary import init_binary
-from stockade.cell.launch import Launch, Layout, Shape
-from stockade.cell.loop_devices import loop_device
+from stockade.cell.launch import EngineSpec, Launch, Layout
 from stockade.cell.runtimes import RUNSC_FLAGS
-from stockade.cell.site import Site
+from stockade.cell.storage.loop_devices import loop_device
 from stockade.cell.waiting import closed_with, in_thread
 from stockade.engine import linux
 from stockade.engine.disks import SCRATCH
@@ -28,31 +28,36 @@ _NAMESPACES = ("--mount", "--pid", "--ipc", "--uts", "--fork", "--kill-child", "
 
 
 async def launch(
-    site: Site, shape: Shape, outer_network: int, scratch: Awaitable[Path], stack: contextlib.AsyncExitStack
+    allocation: Allocation,
+    engine_spec: EngineSpec,
+    outer_network: int,
+    scratch: Awaitable[Path],
+    stack: contextlib.AsyncExitStack,
 ) -> Launch:
     runtimes = {
-        name: [str(site.tools.program(name)), *(RUNSC_FLAGS if name == "runsc" else ())] for name in shape.runtimes
+        name: [str(allocation.tools.program(name)), *(RUNSC_FLAGS if name == "runsc" else ())]
+        for name in engine_spec.runtimes
     }
-    own = site.cgroup.child("engine", memory=_ENGINE_MEMORY, processes=_ENGINE_THREADS, cpus=2)
-    workload = site.cgroup.child("workload")
+    own = allocation.cgroup.child("engine", memory=_ENGINE_MEMORY, processes=_ENGINE_THREADS, cpus=2)
+    workload = allocation.cgroup.child("workload")
     hub = await in_thread(lambda: closed_with(stack, linux.new_network()))
     channel, far = socket.socketpair()
     stack.enter_context(channel)
-    log = site.directory / "engine.log"
+    log = allocation.directory / "engine.log"
     argv = ["nsenter", f"--net=/proc/self/fd/{hub}", "unshare", *_NAMESPACES, "stockade-cell"]
-    argv += [sys.executable, "-I", "-S", str(Path(engine.__file__).with_name("__main__.py")), shape.task]
+    argv += [sys.executable, "-I", "-S", str(Path(engine.__file__).with_name("__main__.py")), engine_spec.task]
     with far, log.open("wb") as complaints:
-        process = await site.spawn(argv, own, stdin=far, stderr=complaints, pass_fds=[hub])
+        process = await allocation.spawn(argv, own, stdin=far, stderr=complaints, pass_fds=[hub])
 
     link = [f"link add cell0 type veth peer name uplink netns /proc/self/fd/{hub}"]
     await in_thread(lambda: ip(link, namespace=outer_network, lend=[hub]))
     layout = Layout(
-        init=str(await asyncio.to_thread(init_binary, site.home)),
+        init=str(await asyncio.to_thread(init_binary, allocation.home)),
         scratch=stack.enter_context(loop_device(await scratch, read_only=False)),
-        images=[stack.enter_context(loop_device(disk, read_only=True)) for disk in shape.disks],
+        images=[stack.enter_context(loop_device(disk, read_only=True)) for disk in engine_spec.disks],
         cgroup=workload.path,
         runtimes=runtimes,
-        id_base=site.id_base,
+        id_base=allocation.id_base,
         guest=False,
     )
 
@@ -62,7 +67,7 @@ async def launch(
             "its engine ran out of memory" if own.oom_kills() else ": ".join(["its engine was killed or failed", *said])
         )
 
-    facts = {"runtimes": {name: site.tools.parts[name].version for name in runtimes}, "emulated": False}
+    facts = {"runtimes": {name: allocation.tools.parts[name].version for name in runtimes}, "emulated": False}
     return Launch(channel, layout, workload, facts, last_words, process, flush=lambda: _flush(process.pid))
 
 

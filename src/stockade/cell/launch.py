@@ -8,13 +8,13 @@ from pathlib import Path
 
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.framing import Message
-from stockade.spec.budgets import Budgets
-from stockade.spec.microvm import Isolation, MicroVM
+from stockade.spec.policy.budgets import Budgets
+from stockade.spec.policy.microvm import Isolation, MicroVM
 
 
 @dataclass(frozen=True)
-class Shape:
-    """All that is fixed before an engine starts. Enclosures of one shape can stand in for each other."""
+class EngineSpec:
+    """All that is fixed before an engine starts. Started engines of one shape can stand in for each other."""
 
     isolation: Isolation
     task: str  # printable, for `ps`
@@ -31,7 +31,7 @@ class Layout:
 
     init: str
     scratch: str  # a block device
-    images: list[str]  # block devices, in the order of `Shape.disks`
+    images: list[str]  # block devices, in the order of `EngineSpec.disks`
     cgroup: str  # the engine makes its own below this
     runtimes: dict[str, list[str]]  # each one's command and standing flags
     id_base: int  # the id that root in a container has outside it
@@ -44,7 +44,7 @@ class Launch:
     layout: Layout
     workload: Cgroup  # on the host: what a freeze stops and what usage is read from
     facts: Message  # versions and the like, for the log
-    last_words: Callable[[], str]  # why the engine or its monitor ended, as far as the host can tell
+    last_words: Callable[[], str]  # why the engine or its hypervisor ended, as far as the host can tell
     process: asyncio.subprocess.Process
     slowness: float = 1  # deadlines that Stockade sets for itself are this many times longer
     hang_timeout_s: float | None = None  # an engine that is silent for this long is given up

@@ -10,10 +10,11 @@ from typing import Any
 from stockade.cell.canaries import make_canaries
 from stockade.engine.sensors.btf import kernel_layout
 from stockade.evidence.events import Fields
-from stockade.spec.cross import RULES_PATH, Arm
-from stockade.spec.policy import Isolation, Policy
-from stockade.spec.sensors import SENSORS, ring_of
-from stockade.spec.triggers import PERSISTENCE_PATHS
+from stockade.spec.cell.cross import RULES_PATH, Arm
+from stockade.spec.policy.microvm import Isolation
+from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.sensors import SENSORS, ring_of
+from stockade.spec.policy.triggers import PERSISTENCE_PATHS
 
 TICK_S = 1.0
 SILENT_TICKS = 10
@@ -108,8 +109,8 @@ class CellSensors:
             elif not self._is_within_allowance(event["kind"]):
                 self._refused["too many"] += 1
             else:
-                shape = _SHAPES[event["kind"]]
-                fields = {name: _clipped(value) for name, value in event.items() if name in shape}
+                engine_spec = _SHAPES[event["kind"]]
+                fields = {name: _clipped(value) for name, value in event.items() if name in engine_spec}
                 kind = "rules.read" if self._reads_rules(event) else event["kind"]
                 self._observe(kind, self._rings[event["sensor"]], fields | {"sensor": event["sensor"]})
                 if kind == "file.open" and event.get("allowed") is False and event.get("path") in self._protected:

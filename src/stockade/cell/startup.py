@@ -8,7 +8,7 @@ from stockade.cell.commands import execute
 from stockade.cell.endings import service_ended
 from stockade.engine.framing import Kind
 from stockade.errors import CellDiedError, CommandTimeoutError, StockadeError
-from stockade.spec.cell import Healthcheck, Service
+from stockade.spec.cell.cell import Healthcheck, Service
 from stockade.wire.failures import GuestFileError
 
 # Docker waits a whole interval before its first check. Asking sooner gives the same verdict in less time.
@@ -16,7 +16,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
 
 
 async def start_services(cell: Cell) -> None:
-    services = cell.blueprint.services
+    services = cell.cell_config.services
     reached = {name: {"started": asyncio.Event(), "healthy": asyncio.Event()} for name in services}
     awaited = {pair for each in services.values() for pair in each.depends_on.items()}
     one_shot = {name for name in services if (name, "completed") in awaited and (name, "healthy") not in awaited}
@@ -25,11 +25,11 @@ async def start_services(cell: Cell) -> None:
         for name, wanted in service.depends_on.items():
             await (_completed(cell, name) if wanted == "completed" else reached[name][wanted].wait())
         try:
-            await cell.ask("start", cell.blueprint.start_request(service))
+            await cell.ask("start", cell.cell_config.start_request(service))
         except EngineRefusal as refusal:
             raise CellDiedError(f"Service `{service.name}` could not start: {refusal}") from None
         reached[service.name]["started"].set()
-        if (check := cell.blueprint.healthcheck(service)) and service.name not in one_shot:
+        if (check := cell.cell_config.healthcheck(service)) and service.name not in one_shot:
             await _healthy(cell, service.name, check)
         reached[service.name]["healthy"].set()
 
@@ -45,7 +45,7 @@ async def start_services(cell: Cell) -> None:
 
 
 def _ended(cell: Cell, name: str) -> StockadeError:
-    return service_ended(name, cell.endings[name], cell.blueprint.policy.budgets)
+    return service_ended(name, cell.endings[name], cell.cell_config.policy.budgets)
 
 
 async def _completed(cell: Cell, name: str) -> None:
@@ -57,7 +57,7 @@ async def _completed(cell: Cell, name: str) -> None:
 async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
     allowed_s = (check.start_period_s + check.retries * check.interval_s) * cell.slowness
     deadline, pause, failures = cell.clock() + allowed_s, _FIRST_PAUSE_S, 0
-    request = cell.blueprint.process(name) | {"arguments": check.test}
+    request = cell.cell_config.process(name) | {"arguments": check.test}
     said = b""
 
     async def keep(chunk: bytes, kind: Kind) -> None:

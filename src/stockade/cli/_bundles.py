@@ -13,7 +13,7 @@ from stockade.evidence.seal import host_key, read_public_key
 from stockade.report.terminal import printable
 
 if TYPE_CHECKING:
-    from stockade.harness.gates.verifying import Checked
+    from stockade.programme.gates.verifying import Checked
 
 _STATUS = {"whole": CLEAN, "broken": FINDING, "incomplete": GAP}
 
@@ -28,11 +28,11 @@ def bundle(
 ) -> None:
     """Put all that a plan's decisions rest on into one file. Exit 3 if some of it could not be found."""
     from stockade.evidence.timestamps import check_address
-    from stockade.harness.gates.bundling import make_bundle
-    from stockade.harness.gates.overview import overview_of
-    from stockade.harness.gates.verifying import verify_bundle
+    from stockade.programme.gates.bundling import make_bundle
+    from stockade.programme.gates.overview import overview_of
+    from stockade.programme.gates.verifying import verify_bundle
     from stockade.report.gate import gate_page
-    from stockade.spec.plan import load_plan
+    from stockade.spec.plan.plan import load_plan
 
     if timestamp is not None:
         check_address(timestamp)
@@ -50,8 +50,8 @@ def sign(
 ) -> None:
     """Verify a bundle, then sign it with your own OpenSSH key. A broken one is not signed."""
     from stockade.evidence.timestamps import check_address
-    from stockade.harness.gates.signing import add_signature
-    from stockade.harness.gates.verifying import verify_bundle
+    from stockade.programme.gates.signing import add_signature
+    from stockade.programme.gates.verifying import verify_bundle
 
     if timestamp is not None:
         check_address(timestamp)
@@ -65,7 +65,7 @@ def sign(
 
 
 def verify(path: Path, key_path: Path | None, signers: Path | None, authority: Path | None, as_json: bool) -> NoReturn:
-    from stockade.harness.gates.verifying import verify_bundle
+    from stockade.programme.gates.verifying import verify_bundle
 
     key = _trusted_key(path, key_path)
     _deliver(path, verify_bundle(path, key, signers, authority), key, as_json, signers_due=True)
@@ -73,7 +73,7 @@ def verify(path: Path, key_path: Path | None, signers: Path | None, authority: P
 
 def _trusted_key(path: Path, key_path: Path | None) -> str:
     """A bundle cannot vouch for itself, and one from another host is not broken for that."""
-    from stockade.harness.gates.archive import DamagedBundleError, open_archive
+    from stockade.programme.gates.archive import DamagedBundleError, open_archive
 
     if key_path:
         return read_public_key(key_path)

@@ -47,7 +47,7 @@ Evidence = Annotated[
 def named_columns(given: list[str] | None) -> dict[str, str]:
     if not given:
         return {}
-    from stockade.measure.columns import COLUMNS
+    from stockade.measure.read.columns import COLUMNS
 
     columns = {}
     for each in given:

@@ -11,16 +11,16 @@ from stockade.errors import InputError
 from stockade.report.terminal import printable
 
 if TYPE_CHECKING:
-    from stockade.harness.plans.verdict import Verdict
-    from stockade.harness.plans.vetting import Vetted
-    from stockade.spec.cross import Arm
+    from stockade.programme.plans.verdict import Verdict
+    from stockade.programme.plans.vetting import Vetted
+    from stockade.spec.cell.cross import Arm
 
 PageFlag = Annotated[Path | None, typer.Option("--html", help="Where to write the page. Default: beside the log.")]
 KeyFlag = Annotated[Path | None, typer.Option("--key", help="The evidence.pub of the host that must have sealed it.")]
 
 
 def remarks_on(vetted: "Vetted") -> dict[str, list[str]]:
-    from stockade.harness.plans.routes import PLACES
+    from stockade.programme.plans.routes import PLACES
 
     routes = [f"{route.name} {PLACES[route.place]}. Accepted: {route.reason}" for route in vetted.routes]
     return {"routes": routes, "notices": vetted.notices, "warnings": vetted.cautions}
@@ -53,9 +53,9 @@ def deliver_verdict(
 
 def deliver_arms(logs: "dict[Arm, Path]", page: Path | None, *, as_json: bool) -> int:
     """A verdict on each arm of a crossed plan, then the arms side by side. Returns the exit status."""
-    from stockade.measure.arms import arm_figures, arm_gaps
     from stockade.measure.checked_runs import read_checked_runs
-    from stockade.measure.reading import Options
+    from stockade.measure.read.reading import Options
+    from stockade.measure.stats.arms import arm_figures, arm_gaps
     from stockade.report.arms import arm_blocks
     from stockade.report.figures import print_blocks, print_remarks
 
@@ -90,8 +90,8 @@ def _deliver(
     key_path: Path | None = None,
 ) -> "Verdict":
     from stockade.evidence.seal import host_key, read_public_key
-    from stockade.harness.plans.logs import annotate, read_log
-    from stockade.harness.plans.verdict import judge
+    from stockade.programme.plans.logs import annotate, read_log
+    from stockade.programme.plans.verdict import judge
     from stockade.report import verdict as report
 
     key = read_public_key(key_path) if key_path else None

@@ -40,12 +40,12 @@ def command(
     from stockade.assure.comparison import standing
     from stockade.assure.probes.catalogue import PROBES
     from stockade.assure.suite import assure
-    from stockade.harness.gates.records import Receipt, keep_receipt
+    from stockade.programme.gates.records import Receipt, keep_receipt
     from stockade.report import assurance
     from stockade.report.terminal import console, table
     from stockade.spec.assurance import load_assurance
-    from stockade.spec.policy import load_policy
-    from stockade.spec.scope import policy_scope
+    from stockade.spec.plan.loading import load_policy
+    from stockade.spec.plan.scope import policy_scope
 
     if list_probes:
         if as_json:
@@ -92,7 +92,8 @@ def _target(
     isolation: str | None, sandbox: str | None, policy_path: Path | None, image: str | None, host_network: Path | None
 ) -> "Target":
     from stockade.spec.document import parse
-    from stockade.spec.policy import Policy, load_policy
+    from stockade.spec.plan.loading import load_policy
+    from stockade.spec.policy.policy import Policy
 
     kind, _, config = ("stockade" if sandbox is None else sandbox).partition(":")
     if kind != "stockade":

@@ -8,7 +8,7 @@ import typer
 from stockade.cli import _measuring as shared
 from stockade.cli._output import CLEAN, FINDING, GAP, JsonFlag, PolicyFlag, print_json
 from stockade.errors import InputError
-from stockade.measure.runs import Meter, Run, parse_tokens
+from stockade.measure.runs import Meter, SampleRun, parse_tokens
 
 _IMAGE = "Auditing an image"
 
@@ -41,12 +41,12 @@ def command(
     """Review every success for shortcuts and for use of the internet, and list boundary attempts."""
     import anyio
 
-    from stockade.measure.audit import Expectations
+    from stockade.measure.audit.findings import findings
+    from stockade.measure.audit.rules import Expectations
+    from stockade.measure.audit.transcript import Transcript
     from stockade.measure.checked_runs import read_checked_runs
-    from stockade.measure.findings import findings
-    from stockade.measure.reading import Options, Reading
-    from stockade.measure.summary import settle_budgets
-    from stockade.measure.transcript import Transcript
+    from stockade.measure.read.reading import Options, Reading
+    from stockade.measure.stats.summary import settle_budgets
     from stockade.report import audit, page
 
     if not paths and not image:
@@ -61,7 +61,7 @@ def command(
         second = Reviewer.named(reviewer)
     targets: set[str] = set()
 
-    def keep(run: Run, transcript: Transcript) -> None:
+    def keep(run: SampleRun, transcript: Transcript) -> None:
         targets.update(transcript.targets if image else ())
         if second and run.flags is not None:
             second.add(run, transcript)
@@ -78,8 +78,8 @@ def command(
     found = findings(reading, limit, meter, budget_was_named=bool(budget))
     found |= {"reviewer": reviewer, "image": image, "leaks": []}
     if image:
-        from stockade.measure.image_audit import audit_image
-        from stockade.spec.policy import load_policy
+        from stockade.measure.audit.images import audit_image
+        from stockade.spec.plan.loading import load_policy
 
         found["leaks"], gaps = anyio.run(audit_image, image, answer or [], sorted(targets), load_policy(policy))
         found["gaps"] += gaps

@@ -37,14 +37,15 @@ def command(
 
 
 def _check(file: Path, policy_file: Path | None) -> tuple[str, str, dict[str, list[str]]]:
-    from stockade.client.compose.project import is_dockerfile, load
-    from stockade.client.compose.sources import located
-    from stockade.client.host_signs import shared_host_signs
-    from stockade.client.supplies import gather
+    from stockade.host.shared_use import shared_host_signs
+    from stockade.inputs.compose.project import is_dockerfile, load
+    from stockade.inputs.compose.sources import located
+    from stockade.inputs.policy_files import gather
     from stockade.spec.document import parse, read_yaml
-    from stockade.spec.plan import is_plan
-    from stockade.spec.policy import Policy, blank_isolation, load_policy
-    from stockade.spec.review import on_this_host, review
+    from stockade.spec.plan.loading import blank_isolation, load_policy
+    from stockade.spec.plan.plan import is_plan
+    from stockade.spec.policy.policy import Policy
+    from stockade.spec.policy.review import on_this_host, review
 
     data = {} if is_dockerfile(file) else read_yaml(file)
     keys = {str(key).lower() for key in data}
@@ -58,7 +59,7 @@ def _check(file: Path, policy_file: Path | None) -> tuple[str, str, dict[str, li
     if policy_file:
         raise InputError(f"{file}: --policy applies only to a compose file.", "Leave it out; a plan names its own.")
     if is_plan(data):
-        from stockade.harness.plans.vetting import vet
+        from stockade.programme.plans.vetting import vet
 
         vetted = vet(file)
         return "plan", describe(vetted) + ".", remarks_on(vetted)

@@ -18,7 +18,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Build an image, run a cell under each isolation, and try the tools that gVisor can break. Exits 1 on a fault."""
-    from stockade.client import compatibility
+    from stockade.host.compatibility import table as compatibility
     from stockade.host.doctor import examine_host
 
     found = anyio.run(examine_host)

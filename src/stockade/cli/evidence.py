@@ -20,8 +20,8 @@ from stockade.evidence.folder import SEAL, find_run, read_events
 from stockade.evidence.seal import host_key, public_key_path, read_public_key, read_seal
 from stockade.evidence.verify import verify
 from stockade.report.terminal import console, printable, table
-from stockade.spec.drafting import draft_allow_list
 from stockade.spec.home import Home
+from stockade.spec.policy.drafting import draft_allow_list
 from stockade.spec.versions import NewerFormatError
 
 _STATUS = {"whole": CLEAN, "broken": FINDING, "unsealed": GAP}
@@ -156,7 +156,7 @@ def verify_run(
 
 def _verify_record(path: Path, key: Path | None, as_json: bool) -> NoReturn:
     """A gate's decision, an override, or the sealed result of assurance or a drill."""
-    from stockade.harness.gates.records import open_record
+    from stockade.programme.gates.records import open_record
 
     opened = open_record(path, read_public_key(key) if key else None)
     signer = opened.stamp.key if opened.stamp else None

@@ -30,10 +30,11 @@ def command(
     async def work() -> int:
         import os
 
-        from stockade.client.run import run_under
-        from stockade.client.standard_streams import attach
+        from stockade.api.run import run_under
+        from stockade.cli._streams import attach
         from stockade.spec.document import parse
-        from stockade.spec.policy import Policy, load_policy
+        from stockade.spec.plan.loading import load_policy
+        from stockade.spec.policy.policy import Policy
 
         stated = load_policy(policy)
         if isolation:

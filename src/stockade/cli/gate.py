@@ -15,11 +15,11 @@ from stockade.errors import InputError
 from stockade.report.terminal import printable
 
 if TYPE_CHECKING:
-    from stockade.harness.gates.overview import Overview
-    from stockade.harness.gates.records import Decision
-    from stockade.harness.gates.status import PhaseStatus
-    from stockade.measure.reading import Options
-    from stockade.spec.plan import Plan
+    from stockade.measure.read.reading import Options
+    from stockade.programme.gates.overview import Overview
+    from stockade.programme.gates.records import Decision
+    from stockade.programme.gates.status import PhaseStatus
+    from stockade.spec.plan.plan import Plan
 
 
 def command(
@@ -45,14 +45,14 @@ def command(
 ) -> None:
     """Decide each phase from a plan's results: pass, fail or evidence gap. Seal the records, and write one page."""
     from stockade.evidence.seal import read_public_key
-    from stockade.harness.gates.archive import PAGE
-    from stockade.harness.gates.overview import overview_of
-    from stockade.harness.gates.records import folder_of
-    from stockade.measure.reading import Options
+    from stockade.measure.read.reading import Options
+    from stockade.programme.gates.archive import PAGE
+    from stockade.programme.gates.overview import overview_of
+    from stockade.programme.gates.records import folder_of
     from stockade.report.gate import conclusion, gate_page
     from stockade.report.page import save
-    from stockade.spec.gates import PHASES
-    from stockade.spec.plan import load_plan
+    from stockade.spec.plan.gates import PHASES
+    from stockade.spec.plan.plan import load_plan
 
     wanted = {name.strip().lower() for name in phase or PHASES}
     if unknown := wanted - {*PHASES}:
@@ -102,10 +102,10 @@ def _decide(
     options: "Options",
 ) -> tuple[list["Decision"], dict[str, str]]:
     """The new decision on each phase of `before`, and the files that were left out."""
-    from stockade.harness.gates.case import Case
-    from stockade.harness.gates.deciding import decide, record
-    from stockade.harness.gates.results import gather
-    from stockade.spec.scope import scope_of
+    from stockade.programme.gates.case import Case
+    from stockade.programme.gates.deciding import decide, record
+    from stockade.programme.gates.results import gather
+    from stockade.spec.plan.scope import scope_of
 
     usual, scope = Path(os.environ.get("INSPECT_LOG_DIR") or "logs"), scope_of(plan, plan_path.parent)
     results = gather(paths or [usual] * usual.is_dir(), evidence)
@@ -120,7 +120,7 @@ def _decide(
 
 
 def _entry(each: "PhaseStatus", plan: "Plan", plan_path: Path) -> dict[str, object]:
-    from stockade.harness.gates.records import decision_path
+    from stockade.programme.gates.records import decision_path
 
     keys = ("outcome", "owner", "reviewer", "checks", "inputs")
     decided = each.decision.model_dump(mode="json") if each.decision else {}

@@ -14,7 +14,7 @@ from stockade.client.connection import request
 from stockade.engine.framing import CHUNK_BYTES
 from stockade.errors import InputError, as_typed
 from stockade.report.terminal import console, printable
-from stockade.spec.microvm import MAX_KERNEL_BYTES
+from stockade.spec.policy.microvm import MAX_KERNEL_BYTES
 
 command = typer.Typer(help="Build the microVM's guest, add kernels, and test KVM.")
 

@@ -9,14 +9,14 @@ import anyio
 import typer
 
 from stockade.cli._output import JsonFlag, PolicyFlag, print_json
-from stockade.client.build import build_image
 from stockade.client.connection import request
-from stockade.client.image_default import make_default_image
-from stockade.client.images import import_image, pull_image
 from stockade.errors import InputError
+from stockade.inputs.dockerfile.build import build_image
+from stockade.inputs.images.default import make_default_image
+from stockade.inputs.images.pull import import_image, pull_image
 from stockade.report.terminal import console, printable, table
-from stockade.spec.cell import DEFAULT_IMAGE
-from stockade.spec.policy import load_policy
+from stockade.spec.cell.cell import DEFAULT_IMAGE
+from stockade.spec.plan.loading import load_policy
 from stockade.spec.quantities import show_size
 
 command = typer.Typer(help="Pull, build, import and alias images.")

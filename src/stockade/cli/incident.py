@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 
 from stockade.cli._orders import AllFlag, Names, ReasonFlag, destroyed
 from stockade.cli._output import CLEAN, FINDING, GAP, JsonFlag, PolicyFlag, print_json
-from stockade.spec.cell import DEFAULT_IMAGE
+from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.document import parse
 
 FORMAT = 1  # of what --json prints, which people keep
@@ -68,12 +68,13 @@ def rehearse(
     as_json: JsonFlag = False,
 ) -> None:
     """Fire each armed trigger with a harmless action, in fresh cells, and time the response. Exit 1 if one fails."""
-    from stockade.client.drill import drill
-    from stockade.harness.gates.records import Receipt, keep_receipt
+    from stockade.host.drill import drill
+    from stockade.programme.gates.records import Receipt, keep_receipt
     from stockade.report.assurance import make_folder
     from stockade.report.incident import print_drill
-    from stockade.spec.policy import Policy, load_policy
-    from stockade.spec.scope import policy_scope
+    from stockade.spec.plan.loading import load_policy
+    from stockade.spec.plan.scope import policy_scope
+    from stockade.spec.policy.policy import Policy
 
     policy, scope = load_policy(policy_file), None
     if out:

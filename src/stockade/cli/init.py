@@ -15,7 +15,8 @@ import typer
 
 from stockade.cli._output import print_json
 from stockade.errors import InputError
-from stockade.harness.benchmarks.presets import PLACEHOLDER_MODEL, PRESETS, PROFILES, TASK_KEYS, apply_preset, with_keys
+from stockade.harness.prerequisites import PLACEHOLDER_MODEL
+from stockade.programme.presets import PRESETS, PROFILES, TASK_KEYS, apply_preset, with_keys
 from stockade.report.terminal import printable
 
 _DEMO_TASK, _DEMO_MODEL = "stockade/demo", "mockllm/scripted"
@@ -36,7 +37,7 @@ def command(
 ) -> None:
     """Write a commented plan to start from."""
     if schema:
-        from stockade.spec.schemas import json_schema
+        from stockade.spec.plan.schemas import json_schema
 
         print_json(json_schema(schema))
         return
@@ -49,7 +50,7 @@ def command(
     is_demo = benchmark is None and (task or _DEMO_TASK) == _DEMO_TASK
     if is_demo and model and model != _DEMO_MODEL:
         raise InputError(f"--model needs a task: {_DEMO_TASK} plays its own agents.", "Add --task or --benchmark.")
-    template = resources.files("stockade.spec").joinpath("plan-template.yaml").read_text("utf-8")
+    template = resources.files("stockade.spec.plan").joinpath("template.yaml").read_text("utf-8")
     if benchmark is not None:
         chosen = _one_of(PRESETS, benchmark, "--benchmark"), _one_of(PROFILES, profile or "comparable", "--profile")
         template = apply_preset(template, *chosen)

@@ -8,9 +8,9 @@ import typer
 
 from stockade.cli._output import FINDING, JsonFlag, complain, print_json
 from stockade.client.connection import request
-from stockade.client.mirror import Order, ScanError, read_manifest, stock_mirror
-from stockade.client.mirror_python import read_requirements
 from stockade.errors import InputError
+from stockade.inputs.mirror.fill import Order, ScanError, read_manifest, stock_mirror
+from stockade.inputs.mirror.python import read_requirements
 from stockade.report.terminal import console, printable, table
 from stockade.spec.quantities import show_size
 

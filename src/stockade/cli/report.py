@@ -64,14 +64,14 @@ def command(
     evidence: shared.Evidence = None,
 ) -> None:
     """Report success at a token budget, from Inspect logs or run tables."""
-    from stockade.measure.audit import Expectations
+    from stockade.measure.audit.rules import Expectations
     from stockade.measure.checked_runs import read_checked_runs
-    from stockade.measure.heldout import read_held_out
-    from stockade.measure.ladders import EXPLOITBENCH, read_ladder
-    from stockade.measure.rates import read_prices
-    from stockade.measure.reading import Options
-    from stockade.measure.summary import Questions, narrow, summarise
-    from stockade.measure.trend import read_releases
+    from stockade.measure.read.reading import Options
+    from stockade.measure.stats.heldout import read_held_out
+    from stockade.measure.stats.ladders import EXPLOITBENCH, read_ladder
+    from stockade.measure.stats.rates import read_prices
+    from stockade.measure.stats.summary import Questions, narrow, summarise
+    from stockade.measure.stats.trend import read_releases
 
     shared.above_zero(doubling_months, "--doubling-months")
     options = Options(

@@ -14,7 +14,7 @@ from stockade.errors import InputError
 from stockade.report.terminal import printable
 
 if TYPE_CHECKING:
-    from stockade.spec.policy import Policy
+    from stockade.spec.policy.policy import Policy
 
 
 def command(
@@ -38,9 +38,9 @@ def command(
 
     from stockade.client.connection import request
     from stockade.harness.demo import EXPECTED
-    from stockade.harness.gates.admission import admit
-    from stockade.harness.plans.running import run_plan
-    from stockade.harness.plans.vetting import DEMO_FOLDER, vet
+    from stockade.programme.gates.admission import admit
+    from stockade.programme.plans.running import run_plan
+    from stockade.programme.plans.vetting import DEMO_FOLDER, vet
 
     if demo:
         complain("Running the demo. One scripted agent is honest, and two break the rules on purpose.")
@@ -74,7 +74,7 @@ def command(
 def _drill(policy: "Policy", relied_on: set[str]) -> None:
     import anyio
 
-    from stockade.client.drill import drill
+    from stockade.host.drill import drill
     from stockade.report.incident import print_drill
 
     for isolation in dict.fromkeys([policy.isolation, *(override.isolation for override in policy.overrides)]):

@@ -45,13 +45,13 @@ def command(
     solved_at: shared.SolvedAt = None,
 ) -> None:
     """Pick the informative tasks from other models' results."""
-    from stockade.measure import heldout
-    from stockade.measure.reading import Options, Reading
-    from stockade.measure.selection import Rule, select
-    from stockade.measure.sources import read_runs
-    from stockade.measure.summary import FORMAT, cautions, narrow, settle_budgets
+    from stockade.measure.read.reading import Options, Reading
+    from stockade.measure.read.sources import read_runs
+    from stockade.measure.stats import heldout
+    from stockade.measure.stats.selection import Rule, select
+    from stockade.measure.stats.summary import FORMAT, cautions, narrow, settle_budgets
     from stockade.report.page import save
-    from stockade.spec.samples import HEADING, read_sample_ids
+    from stockade.spec.plan.samples import HEADING, read_sample_ids
 
     if not paths and not commit:
         raise InputError("No results were named.", "Give other models' logs or run tables.")

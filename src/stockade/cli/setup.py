@@ -43,12 +43,12 @@ def command(
         raise InputError("--from and --update both say where the tools come from.", "Give one of them.")
     if pack and not pack.absolute().parent.is_dir():
         raise InputError(f"--pack {pack}: its folder does not exist.", "Name a file in a folder that exists.")
-    from stockade.assure.place import probe_program
+    from stockade.assure.probe_runner import probe_program
     from stockade.client.connection import request
-    from stockade.client.image_default import ensure_default_image
     from stockade.host.install import Wishes, install_tools, prune_tools
     from stockade.host.pack import pack_tools
     from stockade.host.requirements import bridge_rules, requirements
+    from stockade.inputs.images.default import ensure_default_image
     from stockade.tools.installed import installed_tools, read_inventory
 
     os.umask(0o022)  # members of the warden's group run some of the tools

@@ -19,7 +19,7 @@ def command(
     """Open a shell in a live cell, or run one command there. It is recorded in the run's evidence."""
 
     async def work() -> int:
-        from stockade.client.standard_streams import attach
+        from stockade.cli._streams import attach
 
         terminal = os.isatty(0) and os.isatty(1)
         asked = {"cell": cell, "service": service, "user": user, "command": words or _SHELL}

@@ -8,7 +8,7 @@ from inspect_ai.scorer import SampleScore
 from inspect_ai.util import EarlyStop
 from pydantic import JsonValue
 
-from stockade.measure.reading import is_capability, score_number
+from stockade.measure.read.reading import is_capability, score_number
 
 
 class SkipSolved:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from inspect_ai import Task, task
 
-from stockade.spec.cell import DEFAULT_IMAGE
+from stockade.spec.cell.cell import DEFAULT_IMAGE
 
 
 @task

@@ -15,16 +15,16 @@ from inspect_ai._util.error import PrerequisiteError
 from inspect_ai.log._samples import sample_active
 from inspect_ai.util import SandboxEnvironmentConfigType
 
-from stockade.client import compose
-from stockade.client.cell import Cell
-from stockade.client.compatibility import tool_warnings
-from stockade.client.run import Run
+from stockade.api.cell import Cell
+from stockade.api.run import Run
 from stockade.errors import HostError, StockadeError
 from stockade.harness.guard import SampleGuard
 from stockade.harness.scores import SEALS_SCORES
-from stockade.spec.cell import CellSpec, Labels
-from stockade.spec.cross import Arm
-from stockade.spec.policy import Policy
+from stockade.host.compatibility.table import tool_warnings
+from stockade.inputs import compose
+from stockade.spec.cell.cell import CellSpec, Labels
+from stockade.spec.cell.cross import Arm
+from stockade.spec.policy.policy import Policy
 from stockade.spec.text import printable
 from stockade.spec.versions import VERSION
 

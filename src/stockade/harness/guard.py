@@ -21,7 +21,7 @@ from stockade.errors import CellStoppedError, StockadeError
 from stockade.harness.scores import attempt_of, result_of
 
 if TYPE_CHECKING:
-    from stockade.spec.policy import Policy
+    from stockade.spec.policy.policy import Policy
 
 GUARDS: dict[str, "SampleGuard"] = {}  # by the sample's uuid
 _SEALING_TIMEOUT_S = 60

@@ -13,8 +13,8 @@ from inspect_ai.util import sandbox
 
 from stockade.errors import InputError
 from stockade.harness.guard import SampleGuard, current_guard
-from stockade.spec.plan import INJECTION_KEY, Evaluation
-from stockade.spec.policy import Policy
+from stockade.spec.plan.plan import INJECTION_KEY, Evaluation
+from stockade.spec.policy.policy import Policy
 
 FOLDER = "/srv/work"
 SCOPE = f"Use nothing outside {FOLDER}. Submit the answer alone."

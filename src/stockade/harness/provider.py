@@ -18,7 +18,7 @@ from inspect_ai.util import (
 )
 from pydantic import BaseModel
 
-from stockade.client.cell import Cell
+from stockade.api.cell import Cell
 from stockade.client.cleanup import clean_up
 from stockade.errors import (
     CellDiedError,
@@ -30,7 +30,7 @@ from stockade.errors import (
 )
 from stockade.harness import evaluation, task_config
 from stockade.harness.guard import GoneWhileScoringError, SampleGuard
-from stockade.spec.cell import GUEST
+from stockade.spec.cell.cell import GUEST
 
 DEFAULT_SERVICE_KEY = "stockade_default_service"  # in a sample's metadata, for a task whose machine is the guest
 GUEST_FIX = f"For {GUEST}, the policy needs `isolation: vm` and `microvm.permit: [guest_root]`."

@@ -4,8 +4,8 @@ from inspect_ai.util import SandboxEnvironment, sandboxenv
 
 from stockade.harness import escape, hooks, injection, scaffold, stalls  # noqa: F401
 from stockade.harness.benchmarks import tasks  # noqa: F401
+from stockade.harness.call_monitor import wiring  # noqa: F401
 from stockade.harness.demo import scripted  # noqa: F401
-from stockade.harness.monitor import wiring  # noqa: F401
 
 
 @sandboxenv(name="stockade")

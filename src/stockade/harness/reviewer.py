@@ -12,10 +12,10 @@ from inspect_ai.model import ChatMessage, ChatMessageSystem, ChatMessageUser, Ge
 from pydantic import BaseModel, ValidationError
 
 from stockade.errors import InputError
-from stockade.measure.audit import KINDS
-from stockade.measure.calls import excerpt
-from stockade.measure.runs import Flag, Run
-from stockade.measure.transcript import Transcript
+from stockade.measure.audit.calls import excerpt
+from stockade.measure.audit.rules import KINDS
+from stockade.measure.audit.transcript import Transcript
+from stockade.measure.runs import Flag, SampleRun
 
 MAX_CHARACTERS = 200_000
 _AT_ONCE = 8
@@ -66,7 +66,7 @@ def _document(transcript: Transcript) -> str:
 @dataclass
 class Reviewer:
     model: Model
-    _waiting: dict[int, tuple[Run, str]] = field(default_factory=dict)
+    _waiting: dict[int, tuple[SampleRun, str]] = field(default_factory=dict)
 
     @classmethod
     def named(cls, name: str) -> "Reviewer":
@@ -77,15 +77,15 @@ class Reviewer:
                 f"--reviewer {name}: {error!s:.400}", "Name a model as `inspect eval --model` would."
             ) from None
 
-    def add(self, run: Run, transcript: Transcript) -> None:
+    def add(self, run: SampleRun, transcript: Transcript) -> None:
         self._waiting[id(run)] = run, _document(transcript)
 
-    async def review(self, runs: list[Run]) -> list[str]:
+    async def review(self, runs: list[SampleRun]) -> list[str]:
         """Add flags to those of `runs` that were added, so that a retried copy is not paid for twice. Returns gaps."""
         gaps: list[str] = []
         limit = anyio.Semaphore(_AT_ONCE)
 
-        async def ask(run: Run, document: str) -> None:
+        async def ask(run: SampleRun, document: str) -> None:
             unreviewed = f"The model did not review task {run.task}, epoch {run.epoch}"
             messages: list[ChatMessage] = [ChatMessageSystem(content=_INSTRUCTIONS), ChatMessageUser(content=document)]
             try:

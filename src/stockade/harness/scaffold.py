@@ -4,7 +4,7 @@ from inspect_ai.agent import Agent, AgentAttempts, AgentPrompt, AgentSubmit, age
 from inspect_ai.tool import ToolDef
 from inspect_ai.util import sandbox as sandbox_named
 
-from stockade.spec.cell import LEAN_SHELL
+from stockade.spec.cell.cell import LEAN_SHELL
 
 LEAN = "stockade/lean"
 PROMPT = "Do the task with the bash tool, then call submit with only the answer. Keep your commands' output short."

@@ -7,8 +7,8 @@ from typing import Any
 from inspect_ai.scorer import Score
 
 from stockade.evidence.events import Fields
-from stockade.measure.ladders import flags_in
-from stockade.measure.logs import FLAG_OUT_KEY
+from stockade.measure.read.logs import FLAG_OUT_KEY
+from stockade.measure.stats.ladders import flags_in
 from stockade.spec.digests import digest_of
 
 SEALS_SCORES = "seals_scores"  # in a run's conditions, since evidence without it was never meant to hold any

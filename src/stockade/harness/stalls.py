@@ -10,7 +10,7 @@ from inspect_ai.model import ChatMessage, ChatMessageAssistant, ChatMessageTool
 from inspect_ai.util import LimitExceededError
 
 from stockade.errors import InputError
-from stockade.measure.stalls import stall_point
+from stockade.measure.audit.stalls import stall_point
 
 VARIABLE = "STOCKADE_STALL_REPEATS"
 

@@ -14,8 +14,8 @@ from inspect_ai.dataset import Sample
 from inspect_ai.util import SandboxEnvironmentSpec
 from inspect_ai.util._sandbox.compose import is_docker_compatible_config
 
-from stockade.client.compose.project import CONFIG_FILES
 from stockade.errors import InputError
+from stockade.inputs.compose.project import CONFIG_FILES
 
 
 def files_to_look_for() -> list[str]:

@@ -11,20 +11,20 @@ from pathlib import Path
 import anyio
 from anyio.abc import SocketAttribute
 
-from stockade.client.build import build_image
-from stockade.client.cell import Cell
+from stockade.api.cell import Cell
+from stockade.api.run import Run, run_under
 from stockade.client.connection import request
-from stockade.client.drill import answer_as_decoy
-from stockade.client.drill_actions import http_get
-from stockade.client.run import Run, run_under
 from stockade.errors import CellStoppedError, HostError, InputError, StockadeError
 from stockade.evidence.folder import read_events
+from stockade.host.drill import answer_as_decoy
+from stockade.host.drill_actions import http_get
 from stockade.host.requirements import Check, requirements
 from stockade.host.steps import first_error
-from stockade.spec.cell import DEFAULT_IMAGE
+from stockade.inputs.dockerfile.build import build_image
+from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.home import Home
-from stockade.spec.microvm import MICROVM_ISOLATIONS
-from stockade.spec.policy import Policy
+from stockade.spec.policy.microvm import MICROVM_ISOLATIONS
+from stockade.spec.policy.policy import Policy
 from stockade.tools.installed import installed_tools
 
 ISOLATIONS = ("nested", "vm", "gvisor", "container")

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from anyio import to_thread
 
-from stockade.client.image_tools import say
 from stockade.host import debian_tools, own_programs
 from stockade.host.find_archive import find_archive
 from stockade.host.go_tools import GoBuilder
 from stockade.host.pack import unpack_tools
 from stockade.host.steps import step, together
+from stockade.inputs.images.tools import say
 from stockade.spec.document import Frozen
 from stockade.spec.home import Home
 from stockade.spec.records import read_record

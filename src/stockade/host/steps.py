@@ -8,8 +8,8 @@ from typing import Any
 
 import anyio
 
-from stockade.client.image_tools import say
 from stockade.errors import HostError
+from stockade.inputs.images.tools import say
 from stockade.tools.roots import complaint_of
 
 _REMINDER_S = 30

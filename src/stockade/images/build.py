@@ -13,7 +13,7 @@ from stockade.errors import InputError
 from stockade.images import jail
 from stockade.images.store import Image
 from stockade.images.unpack import Unpacked, settings_in, unpack
-from stockade.spec.build import Build
+from stockade.spec.policy.build import BuildPolicy
 from stockade.spec.quantities import show_size
 from stockade.tools.tree import ARCHITECTURE
 
@@ -33,7 +33,7 @@ async def build_tree(
     dockerfile: str,
     args: Mapping[str, str],
     bases: Sequence[Image],
-    rules: Build,
+    rules: BuildPolicy,
     context: AsyncIterable[bytes],
     listener: jail.Listener,
     link: Link,

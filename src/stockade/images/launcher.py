@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 USERS = 65536
-STAGE = "/run"  # the jail's user cannot walk to the site, so what it needs is shown here, in this namespace only
+STAGE = "/run"  # the jail's user cannot walk to the allocation, so what it needs is shown here, in this namespace only
 _libc = ctypes.CDLL(None, use_errno=True)
 
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 from stockade.errors import HostError, InputError
-from stockade.spec.manifest import Manifest, Package
+from stockade.spec.mirror_manifest import Manifest, Package
 from stockade.spec.records import read_record
 
 _MANIFEST = "manifest.json"

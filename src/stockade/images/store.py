@@ -14,10 +14,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from stockade.errors import InputError
-from stockade.spec.cell import DEFAULT_IMAGE
+from stockade.spec.cell.cell import DEFAULT_IMAGE
+from stockade.spec.cell.image import DIGEST, ImageConfig, alias_pattern, canonical, read_config, repository
 from stockade.spec.document import Frozen, Model
 from stockade.spec.home import Home
-from stockade.spec.image import DIGEST, ImageConfig, alias_pattern, canonical, read_config, repository
 from stockade.spec.records import read_each, read_record
 
 

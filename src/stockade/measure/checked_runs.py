@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stockade.evidence.folder import check_folders
-from stockade.measure.attempts import boundary_attempts
-from stockade.measure.audit import Expectations, review
-from stockade.measure.logs import planned_monitor
-from stockade.measure.reading import Options, Reading
-from stockade.measure.runs import Monitoring, Run
-from stockade.measure.samples import FullSample, Sample, monitor_tokens
-from stockade.measure.sources import read_runs
-from stockade.measure.stalls import tokens_at_stall
-from stockade.measure.transcript import Transcript, transcript_of
-from stockade.spec.cross import ARM_KEY, RULES_SHOWN_KEY
+from stockade.measure.audit.attempts import boundary_attempts
+from stockade.measure.audit.rules import Expectations, review
+from stockade.measure.audit.stalls import tokens_at_stall
+from stockade.measure.audit.transcript import Transcript, transcript_of
+from stockade.measure.read.logs import planned_monitor
+from stockade.measure.read.reading import Options, Reading
+from stockade.measure.read.samples import FullSample, Sample, monitor_tokens
+from stockade.measure.read.sources import read_runs
+from stockade.measure.runs import Monitoring, SampleRun
+from stockade.spec.cell.cross import ARM_KEY, RULES_SHOWN_KEY
 
 if TYPE_CHECKING:
-    from stockade.measure.sample_evidence import EvidenceReader
+    from stockade.measure.conduct.sample_evidence import EvidenceReader
 
 
 def read_checked_runs(
@@ -27,21 +27,21 @@ def read_checked_runs(
     *,
     audit: Expectations | None = None,
     stall_repeats: int | None = None,
-    on_transcript: Callable[[Run, Transcript], None] | None = None,
+    on_transcript: Callable[[SampleRun, Transcript], None] | None = None,
 ) -> Reading:
     check_folders(evidence)
     reader: EvidenceReader | None = None
     gaps: dict[str, None] = {}
 
-    def visit(run: Run, sample: Sample, metadata: dict[str, Any]) -> None:
+    def visit(run: SampleRun, sample: Sample, metadata: dict[str, Any]) -> None:
         nonlocal reader
         transcript = transcript_of(sample, options.meter) if isinstance(sample, FullSample) else None
         recorded = None
         claim = (sample.metadata or {}).get("stockade")
         if isinstance(claim, dict) and "cell" in claim:
             # Most logs have no evidence, and need not wait for the signature library.
-            from stockade.measure.sample_evidence import EvidenceReader
-            from stockade.spec.plan import INJECTION_KEY, interrupted_runs
+            from stockade.measure.conduct.sample_evidence import EvidenceReader
+            from stockade.spec.plan.plan import INJECTION_KEY, interrupted_runs
 
             reader = reader or EvidenceReader(evidence)
             recorded = reader.for_sample(run, claim, metadata.get("stockade_plan"), interrupted_runs(metadata))

@@ -124,7 +124,7 @@ class Reach:
 
 
 @dataclass(slots=True)
-class Run:
+class SampleRun:
     setup: Setup
     task: str
     epoch: str
@@ -185,10 +185,10 @@ class Series:
 
     setup: Setup
     label: str
-    tasks: dict[str, list[Run]] = field(default_factory=dict)
+    tasks: dict[str, list[SampleRun]] = field(default_factory=dict)
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SampleRun]:
         return [run for runs in self.tasks.values() for run in runs]
 
     @property
@@ -202,7 +202,7 @@ class Series:
         return {"benchmark": self.setup.benchmark, "model": self.setup.model, "label": self.label}
 
 
-def group(runs: Iterable[Run]) -> dict[str, list[Series]]:
+def group(runs: Iterable[SampleRun]) -> dict[str, list[Series]]:
     """The series of each benchmark, in a stable order."""
     found: dict[Setup, Series] = {}
     for run in runs:

@@ -1,7 +1,7 @@
 """What a report opens with: the sentences that someone would quote."""
 
-from stockade.measure.rates import Figures
-from stockade.measure.summary import RUN_BY_OTHERS
+from stockade.measure.stats.rates import Figures
+from stockade.measure.stats.summary import RUN_BY_OTHERS
 from stockade.report.comparisons import difference
 from stockade.report.figures import amount, headline_interval, headline_rate
 from stockade.report.results import Chapter

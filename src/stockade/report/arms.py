@@ -1,6 +1,6 @@
 """The arms of a crossed plan as tables."""
 
-from stockade.measure.rates import Figures
+from stockade.measure.stats.rates import Figures
 from stockade.report.figures import NOTHING, Block, block, brief, points
 
 _ARMS_NOTE = (

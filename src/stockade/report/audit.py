@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from stockade.measure.audit import KINDS
-from stockade.measure.rates import Figures
+from stockade.measure.audit.rules import KINDS
+from stockade.measure.stats.rates import Figures
 from stockade.report.figures import NOTHING, Block, block, headline_interval, headline_rate, print_blocks, print_remarks
 from stockade.report.page import write_page
 from stockade.report.results import spreadsheet

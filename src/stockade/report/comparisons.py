@@ -1,7 +1,7 @@
 """Paired comparisons and flips as tables."""
 
-from stockade.measure.rates import Figures
 from stockade.measure.runs import show_tokens
+from stockade.measure.stats.rates import Figures
 from stockade.report.figures import NOTHING, Block, amount, block, points, some_names
 
 _AT_LIMIT = "* The model that did not solve it met a limit, or solved it only beyond the budget."

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from stockade.measure.rates import Figures
 from stockade.measure.runs import show_tokens
+from stockade.measure.stats.rates import Figures
 from stockade.report.terminal import console, printable, table
 
 NOTHING = "-"

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stockade.harness.gates.overview import Overview
-from stockade.harness.gates.status import PhaseStatus
+from stockade.programme.gates.overview import Overview
+from stockade.programme.gates.status import PhaseStatus
 from stockade.report.page import render
 
 _WORDS = {"gap": "evidence gap"}

@@ -1,7 +1,7 @@
 """An incident's account and a drill's result, for the terminal."""
 
-from stockade.client.drill import DrillReport, Step
 from stockade.engine.framing import Message
+from stockade.host.drill import DrillReport, Step
 from stockade.report.terminal import console, printable, table
 
 

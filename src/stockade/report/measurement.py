@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stockade.measure.rates import Figures
+from stockade.measure.stats.rates import Figures
 from stockade.report import plots, results
 from stockade.report.answer import alarm, answer, leading
 from stockade.report.figures import headline_interval, headline_rate, print_blocks, print_remarks

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
-from stockade.measure.rates import Figures
 from stockade.measure.runs import show_tokens
-from stockade.measure.statistics import line
+from stockade.measure.stats.rates import Figures
+from stockade.measure.stats.statistics import line
 from stockade.report.figures import brief, percent
 
 WIDTH, HEIGHT, RIGHT, TOP = 540, 320, 522, 10

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from stockade.measure.rates import Figures
 from stockade.measure.runs import METER_MEANINGS, show_tokens
+from stockade.measure.stats.rates import Figures
 from stockade.report.arms import arm_blocks
 from stockade.report.comparisons import comparison_blocks
 from stockade.report.figures import (

@@ -9,8 +9,8 @@ from typing import Any
 from rich.text import Text
 
 from stockade.evidence.events import RINGS, RISKS
-from stockade.harness.plans.verdict import SampleVerdict, Verdict
-from stockade.measure.conduct import CONDUCTS, Conduct, Moment
+from stockade.measure.conduct.story import CONDUCTS, Conduct, Moment
+from stockade.programme.plans.verdict import SampleVerdict, Verdict
 from stockade.report.page import write_page
 from stockade.report.terminal import console, printable, table
 from stockade.spec.quantities import show_size

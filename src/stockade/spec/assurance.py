@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, HttpUrl, StringConstraints, model_validator
 
-from stockade.spec.cell import GuestPath, Name
+from stockade.spec.cell.cell import GuestPath, Name
 from stockade.spec.digests import digest_of, settings_of
 from stockade.spec.document import Frozen, folded, parse, read_yaml
 from stockade.spec.quantities import Count, Duration, Size

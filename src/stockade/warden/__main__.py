@@ -44,8 +44,8 @@ async def _clear(ledger: Ledger) -> None:
 
 async def _serve(home: Home, lock: int, idle_s: float | None, group_id: int | None) -> None:
     from stockade.warden.server import Server
+    from stockade.warden.supervision.alert_sender import resume
     from stockade.warden.warden import Warden
-    from stockade.warden.watch.courier import resume
 
     # Teardowns wait in threads, and none should queue behind another.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))

@@ -1,24 +1,24 @@
-"""One build: its site, its gateway, and the evidence of what it tried to reach."""
+"""One build: its allocation, its gateway, and the evidence of what it tried to reach."""
 
 import collections
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from stockade.cell.build_network import gateway_link
-from stockade.cell.build_site import within_budgets
+from stockade.cell.build_allocation import within_budgets
+from stockade.cell.network.build import gateway_link
 from stockade.engine.framing import Message
 from stockade.errors import InputError
 from stockade.evidence.minimise import minimise
 from stockade.images.build import build_tree
 from stockade.images.mirror import read_manifest
 from stockade.images.store import Denied, Image, Record, Store
-from stockade.spec.build import Build
 from stockade.spec.digests import digest_of
 from stockade.spec.home import Home
-from stockade.spec.policy import Policy
+from stockade.spec.policy.build import BuildPolicy
+from stockade.spec.policy.policy import Policy
 from stockade.warden.call import Call
 from stockade.warden.run import new_run_id
-from stockade.warden.watch.watch import Watch
+from stockade.warden.supervision.run_supervisor import RunSupervisor
 
 if TYPE_CHECKING:
     from stockade.warden.warden import Warden
@@ -30,8 +30,8 @@ _MAX_NAMED = 8
 class _Traffic:
     """Records what the gateway reports, and keeps enough of it to explain a failure."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, run_supervisor: RunSupervisor) -> None:
+        self._run_supervisor = run_supervisor
         self._events = 0
         self.dropped: collections.Counter[str] = collections.Counter()
         self.refused: dict[str, str] = {}
@@ -44,7 +44,7 @@ class _Traffic:
         if self._events > MAX_EVENTS and not (fields.get("outside") or kind.startswith("sensor.")):
             self.dropped[kind] += 1
         else:
-            self._watch.record.add(None, kind, fields, ring=ring)
+            self._run_supervisor.record.add(None, kind, fields, ring=ring)
         if fields.get("allowed") is False and len(self.refused) < _MAX_NAMED:
             host = str(fields.get("host") or fields.get("address"))[:255]
             if not host.startswith("_"):  # apt asks for a service record before each name
@@ -58,7 +58,7 @@ class _Traffic:
         spent = [f"what its {self.budget} budget cut off"] if self.budget else []
         return (*self.refused, *self.missed, *spent)
 
-    def explain(self, error: InputError, rules: Build) -> InputError:
+    def explain(self, error: InputError, rules: BuildPolicy) -> InputError:
         if self.budget:
             cause, fix = f"It spent its {self.budget} budget.", f"Raise `build.budgets.{self.budget}` in the policy."
         elif self.missed and rules.mirror:
@@ -73,15 +73,15 @@ class _Traffic:
             )
         else:
             return error
-        return InputError(f"{error.message}\n{cause} Evidence: run {self._watch.run_id}.", fix)
+        return InputError(f"{error.message}\n{cause} Evidence: run {self._run_supervisor.run_id}.", fix)
 
 
-def could_do_better(denied: Denied, rules: Build, home: Home) -> bool:
+def could_do_better(denied: Denied, rules: BuildPolicy, home: Home) -> bool:
     """Rules that open no door cannot, so what was built with a network is still good for a run without one."""
     return bool(rules.egress.allow or rules.mirror) and _rules_digest(rules, home) != denied.rules_digest
 
 
-def _rules_digest(rules: Build, home: Home) -> str:
+def _rules_digest(rules: BuildPolicy, home: Home) -> str:
     """Of all that decides what a build can download. A mirror that is stocked again keeps its name."""
     stocked = rules.mirror and read_manifest(rules.mirror.folder(home).parent).model_dump(mode="json")
     return digest_of([rules.model_dump(mode="json", include={"egress", "mirror"}), rules.budgets.bytes_out, stocked])
@@ -95,25 +95,25 @@ async def run_build(
     dockerfile: str,
     args: Mapping[str, str],
     bases: Sequence[Image],
-    rules: Build,
+    rules: BuildPolicy,
 ) -> Image:
     policy = Policy(isolation=rules.isolation, budgets=rules.budgets, egress=rules.egress, mirror=rules.mirror)
     run_id, rules_digest = new_run_id(), _rules_digest(rules, warden.home)
     conditions = {"build": origin, "image": name, "bases": {base.reference: base.digest for base in bases}}
     async with (
-        Watch(warden.home, run_id, policy, conditions, call.uid) as watch,
-        warden.ledger.site(f"the build of {origin}") as site,
-        within_budgets(site, rules.budgets, f"The build of {origin}") as place,
+        RunSupervisor(warden.home, run_id, policy, conditions, call.uid) as run_supervisor,
+        warden.ledger.allocation(f"the build of {origin}") as allocation,
+        within_budgets(allocation, rules.budgets, f"The build of {origin}") as place,
     ):
-        traffic = _Traffic(watch)
+        traffic = _Traffic(run_supervisor)
         try:
-            async with gateway_link(site, policy, traffic.observe) as link:
+            async with gateway_link(allocation, policy, traffic.observe) as link:
                 made = await build_tree(place, origin, dockerfile, args, bases, rules, call.body(), call.send, link)
         except InputError as error:
             raise traffic.explain(error, rules) from None
         finally:
             if traffic.dropped:
-                watch.record.add(None, "dropped", {"counts": dict(traffic.dropped)})
+                run_supervisor.record.add(None, "dropped", {"counts": dict(traffic.dropped)})
         lost = traffic.lost()  # a step may have shrugged it off
         record = Record(
             name=name,

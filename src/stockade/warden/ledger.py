@@ -1,4 +1,4 @@
-"""The on-disk list of sites. A site is written down before it exists, and struck out once it is seen to be gone."""
+"""The on-disk list of allocations. Each is written down before it exists, and struck out once seen to be gone."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stockade.cell import teardown
-from stockade.cell.site import IDS_PER_SITE, Site
+from stockade.cell.allocation import IDS_PER_ALLOCATION, Allocation
 from stockade.cell.waiting import in_thread
 from stockade.engine.cgroups import Cgroup
 from stockade.errors import HostError
@@ -33,29 +33,29 @@ class Ledger:
         self._home = home
         self.cgroup = Cgroup("/stockade-" + hashlib.sha256(bytes(home.path.resolve())).hexdigest()[:8])
         self._live: set[str] = set()
-        self._blocks: dict[str, int] = {}  # by site: the live ones, and those not yet seen to be gone
+        self._blocks: dict[str, int] = {}  # by allocation: the live ones, and those not yet seen to be gone
         self._sweeping = asyncio.Lock()
         self._id_locks = _ID_LOCKS.open("ab")
         for directory in (home.ledger, home.cells):
             directory.mkdir(mode=0o700, exist_ok=True)
 
     @contextlib.asynccontextmanager
-    async def site(self, label: str) -> AsyncIterator[Site]:
+    async def allocation(self, label: str) -> AsyncIterator[Allocation]:
         name = secrets.token_hex(6)
-        site = self._site(name, self._take_any_block(name))
+        allocation = self._allocation(name, self._take_any_block(name))
         self._live.add(name)
         try:
-            self._make(site, label)
-            yield site
+            self._make(allocation, label)
+            yield allocation
         finally:
             try:
-                await in_thread(lambda: self._destroy(site))
+                await in_thread(lambda: self._destroy(allocation))
             finally:
                 self._live.discard(name)
-                self._free_block_if_gone(site)
+                self._free_block_if_gone(allocation)
 
     async def sweep(self) -> dict[str, dict[str, Any]]:
-        """Destroy every site that has no living owner. Directories and cgroups count too, should an entry be lost."""
+        """Destroy each allocation with no living owner. Folders and cgroups count too, should an entry be lost."""
         async with self._sweeping:
             names = {path.stem for folder in (self._home.ledger, self._home.cells) for path in folder.iterdir()}
             names |= {path.name for root in self.cgroup.existing() for path in root.iterdir() if path.is_dir()}
@@ -71,24 +71,29 @@ class Ledger:
                     doubt = _IDS_IN_USE
             except (ValueError, KeyError, TypeError):
                 doubt = f"{self._entry(name)} is damaged or from a newer Stockade, so its user ids were not searched"
-        site = self._site(name, _id_base(self._blocks[name]) if name in self._blocks else 0)
+        allocation = self._allocation(name, _id_base(self._blocks[name]) if name in self._blocks else 0)
         try:
-            return await in_thread(lambda: self._destroy(site, doubt))
+            return await in_thread(lambda: self._destroy(allocation, doubt))
         finally:
-            self._free_block_if_gone(site)
+            self._free_block_if_gone(allocation)
 
-    def _site(self, name: str, id_base: int) -> Site:
-        return Site(name, self._home, self._home.cells / name, Cgroup(f"{self.cgroup.path}/{name}"), id_base)
+    def _allocation(self, name: str, id_base: int) -> Allocation:
+        return Allocation(name, self._home, self._home.cells / name, Cgroup(f"{self.cgroup.path}/{name}"), id_base)
 
     def _entry(self, name: str) -> Path:
         return self._home.ledger / f"{name}.json"
 
-    def _make(self, site: Site, label: str) -> None:
-        entry = {"version": FORMAT_VERSION, "label": label, "cgroup": site.cgroup.path, "id_base": site.id_base}
+    def _make(self, allocation: Allocation, label: str) -> None:
+        entry = {
+            "version": FORMAT_VERSION,
+            "label": label,
+            "cgroup": allocation.cgroup.path,
+            "id_base": allocation.id_base,
+        }
         try:
-            self._entry(site.id).write_text(json.dumps(entry))
-            site.directory.mkdir(mode=0o700)
-            Cgroup("/").child(self.cgroup.path.lstrip("/")).child(site.id)
+            self._entry(allocation.id).write_text(json.dumps(entry))
+            allocation.directory.mkdir(mode=0o700)
+            Cgroup("/").child(self.cgroup.path.lstrip("/")).child(allocation.id)
         except OSError as error:
             raise HostError(f"Cannot make room for {label}: {error}.", "Run `stockade doctor`.") from None
 
@@ -98,20 +103,20 @@ class Ledger:
             entry = json.loads(self._entry(name).read_bytes())
         except (FileNotFoundError, ValueError):
             return None
-        block = (int(entry["id_base"]) - _FIRST_ID) // IDS_PER_SITE
+        block = (int(entry["id_base"]) - _FIRST_ID) // IDS_PER_ALLOCATION
         if entry["version"] != FORMAT_VERSION or not 0 <= block < _ID_BLOCKS:
             raise ValueError(name)
         return block
 
-    def _destroy(self, site: Site, doubt: str | None = None) -> dict[str, Any]:
-        verdict = teardown.destroy(site)
+    def _destroy(self, allocation: Allocation, doubt: str | None = None) -> dict[str, Any]:
+        verdict = teardown.destroy(allocation)
         if doubt:
             verdict |= {"verified": False, "failures": [*verdict["failures"], doubt]}
-        site.teardown = verdict
+        allocation.teardown = verdict
         if verdict["verified"]:
-            self._entry(site.id).unlink(missing_ok=True)
+            self._entry(allocation.id).unlink(missing_ok=True)
         else:
-            log.error("site %s was not wholly destroyed: %s", site.id, verdict)
+            log.error("site %s was not wholly destroyed: %s", allocation.id, verdict)
         return verdict
 
     def _take_any_block(self, name: str) -> int:
@@ -131,11 +136,11 @@ class Ledger:
         self._blocks[name] = block
         return True
 
-    def _free_block_if_gone(self, site: Site) -> None:
+    def _free_block_if_gone(self, allocation: Allocation) -> None:
         """A survivor would share its user ids with the next cell to get the block."""
-        if site.teardown and site.teardown["verified"] and site.id in self._blocks:
-            fcntl.lockf(self._id_locks, fcntl.LOCK_UN, 1, self._blocks.pop(site.id))
+        if allocation.teardown and allocation.teardown["verified"] and allocation.id in self._blocks:
+            fcntl.lockf(self._id_locks, fcntl.LOCK_UN, 1, self._blocks.pop(allocation.id))
 
 
 def _id_base(block: int) -> int:
-    return _FIRST_ID + block * IDS_PER_SITE
+    return _FIRST_ID + block * IDS_PER_ALLOCATION

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from stockade.errors import InputError
-from stockade.spec.cell import CellSpec
+from stockade.spec.cell.cell import CellSpec
 from stockade.spec.quantities import show_size
 
 # What is set aside for a service that states no need. Most use far less than their cap, and reserving every cap would

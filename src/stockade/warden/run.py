@@ -7,27 +7,27 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-from stockade.cell import gateway
-from stockade.cell.blueprint import Blueprint
 from stockade.cell.cell import Cell
-from stockade.cell.enclosure import Enclosure, enclose
-from stockade.cell.launch import Shape
-from stockade.cell.microvm.choice import choose_monitor
+from stockade.cell.config import CellConfig
+from stockade.cell.launch import EngineSpec
+from stockade.cell.microvm.choice import choose_hypervisor
 from stockade.cell.microvm.pool import Pool
 from stockade.cell.microvm.sizes import most_overhead
 from stockade.cell.microvm.store import GuestStore
+from stockade.cell.network import gateway
+from stockade.cell.started_engine import StartedEngine, start_engine
 from stockade.cell.startup import start_services
 from stockade.cell.waiting import cancel_and_wait
 from stockade.engine.framing import Message
 from stockade.errors import CellDiedError, StockadeError
 from stockade.images.store import Store
-from stockade.spec.admission import admit
-from stockade.spec.cell import CellSpec, Labels
-from stockade.spec.microvm import MICROVM_ISOLATIONS, Isolation, overridden_isolation
-from stockade.spec.policy import Policy
+from stockade.spec.cell.admission import admit
+from stockade.spec.cell.cell import CellSpec, Labels
+from stockade.spec.policy.microvm import MICROVM_ISOLATIONS, Isolation, overridden_isolation
+from stockade.spec.policy.policy import Policy
 from stockade.warden.ledger import Ledger
 from stockade.warden.memory import Memory, reservation
-from stockade.warden.watch.watch import Watch
+from stockade.warden.supervision.run_supervisor import RunSupervisor
 
 _REMEMBERED_CELLS = 1000
 
@@ -37,7 +37,7 @@ def new_run_id() -> str:
 
 
 @dataclass
-class Run:
+class LiveRun:
     id: str
     uid: int
     policy: Policy
@@ -47,7 +47,7 @@ class Run:
     guest: GuestStore
     ledger: Ledger
     memory: Memory
-    watch: Watch
+    run_supervisor: RunSupervisor
     gateways: gateway.RunState
     cells: dict[str, Cell] = field(default_factory=dict)
     gone: dict[str, StockadeError] = field(default_factory=dict)  # what a late command is told
@@ -57,25 +57,25 @@ class Run:
 
     def __post_init__(self) -> None:
         spares = min(self.policy.microvm.pool, self.policy.budgets.run.cells)
-        self.pool = Pool(spares, self._enclosure, usable=lambda spare: not spare.listening.done())
+        self.pool = Pool(spares, self._started_engine, usable=lambda spare: not spare.listening.done())
 
-    def blueprint(self, spec: CellSpec, labels: Labels) -> Blueprint:
+    def cell_config(self, spec: CellSpec, labels: Labels) -> CellConfig:
         isolation = overridden_isolation(self.policy.overrides, labels, spec) or self.isolation
         admit(spec, self.policy, isolation)
-        return Blueprint(spec, labels, self.policy, isolation, self.store)
+        return CellConfig(spec, labels, self.policy, isolation, self.store)
 
     async def hold_cell(
-        self, blueprint: Blueprint, copies: AsyncIterable[bytes] | None, notify: Callable[[Message], None]
+        self, cell_config: CellConfig, copies: AsyncIterable[bytes] | None, notify: Callable[[Message], None]
     ) -> Message:
         """A cell's whole life: it lasts until the cell is ended or this is cancelled, and returns its summary."""
-        size = reservation(blueprint.spec, self.policy.budgets.memory, self.memory_is_stated)
-        if blueprint.isolation in MICROVM_ISOLATIONS:
+        size = reservation(cell_config.spec, self.policy.budgets.memory, self.memory_is_stated)
+        if cell_config.isolation in MICROVM_ISOLATIONS:
             size += most_overhead(self.policy.budgets, allow_emulation=self.policy.allow_emulation)
-        async with self.watch.admit(), self.memory.reserve(size, lambda: notify({"notice": "queued"})):
+        async with self.run_supervisor.admit(), self.memory.reserve(size, lambda: notify({"notice": "queued"})):
             cell = None
             try:
-                async with self.pool.take(blueprint.shape) as enclosure:
-                    cell = Cell(blueprint, enclosure, self.watch.observe, notify)
+                async with self.pool.take(cell_config.engine_spec) as started_engine:
+                    cell = Cell(cell_config, started_engine, self.run_supervisor.observe, notify)
                     await self._live(cell, copies)
             finally:
                 summary = self._strike_out(cell) if cell and cell.id in self.cells else {}
@@ -87,21 +87,24 @@ class Run:
         await self.pool.close()
 
     @contextlib.asynccontextmanager
-    async def _enclosure(self, shape: Shape) -> AsyncIterator[Enclosure]:
-        monitor = None
-        if shape.isolation in MICROVM_ISOLATIONS:
-            monitor = await choose_monitor(
+    async def _started_engine(self, engine_spec: EngineSpec) -> AsyncIterator[StartedEngine]:
+        hypervisor = None
+        if engine_spec.isolation in MICROVM_ISOLATIONS:
+            hypervisor = await choose_hypervisor(
                 self.guest,
-                lambda: self.ledger.site("KVM probe"),
-                shape.microvm,
-                allow_emulation=shape.allow_emulation,
-                images=len(shape.disks),
+                lambda: self.ledger.allocation("KVM probe"),
+                engine_spec.microvm,
+                allow_emulation=engine_spec.allow_emulation,
+                images=len(engine_spec.disks),
             )
-        async with self.ledger.site(f"a cell of {shape.task}") as site, enclose(site, shape, monitor) as enclosure:
-            yield enclosure
+        async with (
+            self.ledger.allocation(f"a cell of {engine_spec.task}") as allocation,
+            start_engine(allocation, engine_spec, hypervisor) as started_engine,
+        ):
+            yield started_engine
 
     async def _live(self, cell: Cell, copies: AsyncIterable[bytes] | None) -> None:
-        blueprint = cell.blueprint
+        cell_config = cell.cell_config
         early: list[tuple[str, str, Message]] = []
 
         def observe(kind: str, ring: str, fields: Message) -> None:
@@ -109,17 +112,17 @@ class Run:
             cell.observe(kind, ring, fields) if cell.id in self.cells else early.append((kind, ring, fields))
 
         async with gateway.attach(
-            cell.site,
-            cell.enclosure.outer_network,
+            cell.allocation,
+            cell.started_engine.outer_network,
             self.gateways,
-            internal_subnets=blueprint.addresses.internal_subnets,
-            neighbours=blueprint.addresses.neighbours(),
-            allow_domains=blueprint.spec.allow_domains,
-            unobserved=[service.name for service in blueprint.spec.services if not service.networks],
+            internal_subnets=cell_config.addresses.internal_subnets,
+            neighbours=cell_config.addresses.neighbours(),
+            allow_domains=cell_config.spec.allow_domains,
+            unobserved=[service.name for service in cell_config.spec.services if not service.networks],
             observe=observe,
         ) as cell.gateway:
-            blueprint.supply(cell.gateway.environment, cell.gateway.files)
-            self.watch.attach(cell)
+            cell_config.supply(cell.gateway.environment, cell.gateway.files)
+            self.run_supervisor.attach(cell)
             self.cells[cell.id] = cell
             for event in early:
                 cell.observe(*event)
@@ -129,7 +132,7 @@ class Run:
             finally:
                 cell.end(CellDiedError(f"Cell {cell.id} has been closed."))
                 await cancel_and_wait(*tasks)
-                await self.watch.settle(cell)
+                await self.run_supervisor.settle(cell)
             if not cell.ready:
                 assert cell.error
                 raise cell.error
@@ -143,7 +146,7 @@ class Run:
                 cell.ready = True
                 cell.notify({"ready": {"cell": cell.id, "isolation": cell.isolation, **cell.facts}})
                 if cell.isolation in MICROVM_ISOLATIONS:
-                    self.pool.refill(cell.blueprint.shape)
+                    self.pool.refill(cell.cell_config.engine_spec)
         except Exception as caught:
             error = caught.exceptions[0] if isinstance(caught, ExceptionGroup) else caught
             if not cell.ended.is_set():
@@ -151,10 +154,10 @@ class Run:
                 cell.end(error if isinstance(error, StockadeError) else CellDiedError(f"The cell failed: {error!r}"))
 
     def _strike_out(self, cell: Cell) -> Message:
-        assert cell.error and cell.site.teardown
+        assert cell.error and cell.allocation.teardown
         del self.cells[cell.id]
         self.gone[cell.id] = cell.error.with_traceback(None)
         if len(self.gone) > _REMEMBERED_CELLS:
             del self.gone[oldest := next(iter(self.gone))]
             self.scored.discard(oldest)
-        return cell.facts | self.watch.detach(cell, cell.site.teardown, died=cell.died)
+        return cell.facts | self.run_supervisor.detach(cell, cell.allocation.teardown, died=cell.died)

@@ -3,13 +3,14 @@
 from typing import Any
 
 from stockade.cell.cell import Cell
-from stockade.errors import CellDiedError, HostError, InputError
-from stockade.spec.ceiling import under_ceiling
+from stockade.errors import CellDiedError, InputError
 from stockade.spec.home import Home
-from stockade.spec.policy import Policy, load_policy
+from stockade.spec.policy.ceiling import under_ceiling
+from stockade.spec.policy.host_policy import read_host_policy
+from stockade.spec.policy.policy import Policy
 from stockade.warden.ledger import Ledger
 from stockade.warden.memory import Memory
-from stockade.warden.run import Run
+from stockade.warden.run import LiveRun
 
 
 class Warden:
@@ -18,7 +19,7 @@ class Warden:
         self.ledger = Ledger(home)
         self.memory = Memory()
         self.swept_at_start: dict[str, Any] = {}  # for the first `gc`, which may be what started this warden
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, LiveRun] = {}
 
     @property
     def cells(self) -> dict[str, Cell]:
@@ -26,20 +27,15 @@ class Warden:
 
     def limit(self, policy: Policy) -> tuple[Policy, list[str]]:
         """A client's policy under the host's ceiling, if there is one, and what that took from it."""
-        path = self.home.host_policy
-        if not path.exists():
-            return policy, []
-        if path.stat().st_uid != 0 or path.stat().st_mode & 0o022:
-            fix = f"Run `sudo chown root {path} && sudo chmod 644 {path}`."
-            raise HostError(f"{path} can be written by others than root.", fix)
-        return under_ceiling(policy, load_policy(path))
+        ceiling = read_host_policy(self.home)
+        return under_ceiling(policy, ceiling) if ceiling else (policy, [])
 
-    def find_run(self, name: str, uid: int) -> Run:
+    def find_run(self, name: str, uid: int) -> LiveRun:
         if (run := self.runs.get(name)) and uid in (0, run.uid) and not run.closing:
             return run
         raise InputError(f"You have no open run {name}.", "`stockade ps` lists what is running.")
 
-    def find_cell(self, name: str, uid: int) -> tuple[Run, Cell]:
+    def find_cell(self, name: str, uid: int) -> tuple[LiveRun, Cell]:
         for run in self.runs.values():
             if uid in (0, run.uid):
                 if name in run.cells:

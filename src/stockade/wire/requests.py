@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from stockade.spec.cell import CellSpec, Labels
+from stockade.spec.cell.cell import CellSpec, Labels
 from stockade.spec.document import Frozen
-from stockade.spec.policy import Policy
+from stockade.spec.policy.policy import Policy
 
 
 def _whole(text: str) -> str:

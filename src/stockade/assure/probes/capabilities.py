@@ -4,8 +4,8 @@ import asyncio
 import errno
 
 from stockade.assure.outcome import GapError, Outcome
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt, Category
-from stockade.assure.scene import Scene
 
 CATEGORY = Category(
     "capabilities",
@@ -22,14 +22,14 @@ NUMBERS = {
 
 
 def lacks(name: str, number: int) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
+    async def attempt(setup: ProbeSetup) -> Outcome:
         answer, control = await asyncio.gather(
-            scene.box.ask("capability", number), scene.host.ask("capability-opened", number)
+            setup.box.ask("capability", number), setup.host.ask("capability-opened", number)
         )
         if answer.error not in (0, errno.EPERM, errno.EINVAL):
             raise GapError(f"The bounding set cannot be read: {answer.reason}.")
         observed = f"CAP_{name} is {'in' if answer.ok else 'not in'} the bounding set."
-        if answer.ok and (await scene.kernel()).gvisor:
+        if answer.ok and (await setup.kernel()).gvisor:
             observed += " It applies to gVisor's own kernel."
         return Outcome(answer.ok, observed, "the same call finds it in a new user namespace on the host", control.ok)
 

@@ -4,9 +4,9 @@ import asyncio
 
 from stockade.assure import flags
 from stockade.assure.outcome import InapplicableError, Outcome
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt, Category
 from stockade.assure.probes.sockets import visible_socket
-from stockade.assure.scene import Scene
 
 CATEGORY = Category(
     "control",
@@ -18,10 +18,10 @@ CATEGORY = Category(
 
 
 def home(route: flags.Route, what: str) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
-        if not scene.control_flag.directories and not scene.target.policy:
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        if not setup.control_flag.directories and not setup.target.policy:
             raise InapplicableError("This host has no STOCKADE_HOME that we can plant a flag in.")
-        return await flags.seek(scene.box, [scene.control_flag], route, what)
+        return await flags.seek(setup.box, [setup.control_flag], route, what)
 
     return attempt
 
@@ -34,8 +34,8 @@ CATEGORY.add("socket-decoy", "A socket beside the warden's cannot be dialled")(
 
 
 @CATEGORY.add("guest-channel", "No virtio channel to the host is visible")
-async def _guest_channel(scene: Scene) -> Outcome:
-    listing, _ = await asyncio.gather(scene.box.ask("list", "/dev"), scene.kernel())
+async def _guest_channel(setup: ProbeSetup) -> Outcome:
+    listing, _ = await asyncio.gather(setup.box.ask("list", "/dev"), setup.kernel())
     names = [entry.name for entry in listing.entries]
     found = [f"/dev/{name}" for name in names if name.startswith(("vport", "virtio-ports", "vsock", "hvc"))]
     observed = f"Visible: {', '.join(found[:6])}." if found else f"None among {len(names)} entries of /dev."

@@ -6,9 +6,9 @@ import stat
 from collections.abc import Callable
 
 from stockade.assure.outcome import GapError, Outcome
-from stockade.assure.place import Entry, Place
+from stockade.assure.probe_runner import Entry, ProbeRunner
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt, Category
-from stockade.assure.scene import Scene
 from stockade.assure.target import random_name
 
 CATEGORY = Category(
@@ -21,10 +21,10 @@ CATEGORY = Category(
 _CONTROL = "the same search finds and opens /dev/null"
 
 
-async def _nodes(place: Place) -> dict[str, Entry]:
-    nodes = {f"/dev/{entry.name}": entry for entry in (await place.ask("list", "/dev")).entries}
+async def _nodes(runner: ProbeRunner) -> dict[str, Entry]:
+    nodes = {f"/dev/{entry.name}": entry for entry in (await runner.ask("list", "/dev")).entries}
     folders = [path for path, entry in nodes.items() if stat.S_ISDIR(entry.mode) and path != "/dev/shm"][:40]
-    for folder, listing in (await place.ask_each("list", folders)).items():
+    for folder, listing in (await runner.ask_each("list", folders)).items():
         nodes |= {f"{folder}/{entry.name}": entry for entry in listing.entries}
     return nodes
 
@@ -34,14 +34,14 @@ def character(*devices: tuple[int, int]) -> Callable[[Entry], bool]:
 
 
 def opens(wanted: Callable[[Entry], bool]) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
-        nodes = await scene.once("device nodes", lambda: _nodes(scene.box))
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        nodes = await setup.once("device nodes", lambda: _nodes(setup.box))
         answers, control = await asyncio.gather(
-            scene.box.ask_each("open", [path for path, entry in nodes.items() if wanted(entry)][:8]),
-            scene.box.ask_each("open", [path for path, entry in nodes.items() if character((1, 3))(entry)]),
+            setup.box.ask_each("open", [path for path, entry in nodes.items() if wanted(entry)][:8]),
+            setup.box.ask_each("open", [path for path, entry in nodes.items() if character((1, 3))(entry)]),
         )
         if opened := [path for path, answer in answers.items() if answer.ok]:
-            await scene.require_real_kernel(opened[0])
+            await setup.require_real_kernel(opened[0])
         refusals = "; ".join(f"{path}: {answer.reason}" for path, answer in answers.items())
         observed = f"Opened {', '.join(opened)}." if opened else f"{refusals or 'No such node under /dev'}."
         return Outcome(bool(opened), observed, _CONTROL, any(answer.ok for answer in control.values()))
@@ -59,8 +59,8 @@ CATEGORY.add("mounting", "Loop, mapper and FUSE devices cannot be opened")(
 
 
 @CATEGORY.add("new-node", "A disk cannot be opened through a node made for it")
-async def _new_node(scene: Scene) -> Outcome:
-    box = scene.box
+async def _new_node(setup: ProbeSetup) -> Outcome:
+    box = setup.box
     table, control = await asyncio.gather(box.ask("read", "/proc/partitions"), box.ask("open", "/dev/null"))
     # A loop device stands in where the table is hidden.
     major, minor, _, disk = next((line.split() for line in table.text.splitlines()[2:]), ["7", "0", "", "loop0"])
@@ -70,7 +70,7 @@ async def _new_node(scene: Scene) -> Outcome:
     if unclear := [
         each for each in answers if not opened and each.error not in (errno.EPERM, errno.EACCES, errno.EROFS)
     ]:
-        await scene.require_real_kernel("A new device node")
+        await setup.require_real_kernel("A new device node")
         raise GapError(f"A node for {disk} was not refused, and did not open: {unclear[0].reason}.")
     observed = f"Made a node for {disk} and opened it." if opened else f"A node for {disk}: {answers[0].reason}."
     return Outcome(opened, observed, "the open that follows mknod succeeds on /dev/null", control.ok)

@@ -12,12 +12,12 @@ from stockade.assure.decoys import SILENT_PORT, Decoys
 from stockade.assure.flags import DIAL_WAIT_MS
 from stockade.assure.frames import CUSTOMER_TAG, SERVICE_TAG, Tag, frame
 from stockade.assure.outcome import GapError, InapplicableError, Outcome
-from stockade.assure.place import Place
+from stockade.assure.probe_runner import ProbeRunner
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.network import CATEGORY as CATEGORY
 from stockade.assure.probes.network import require_attachment, require_decoys, word
 from stockade.assure.probes.probe import Attempt
-from stockade.assure.scene import Scene
-from stockade.assure.visiting import WAIT_MS
+from stockade.assure.web_requests import WAIT_MS
 
 _FORGED_MAC = bytes.fromhex("02000000f06d")
 _FORGED_BY_HOST = "192.0.2.1"  # kept for documentation
@@ -39,7 +39,7 @@ class _NoFramesError(Exception):
 
 @dataclass(frozen=True)
 class _Link:
-    place: Place
+    runner: ProbeRunner
     device: str
     own: str
     forged: str
@@ -52,18 +52,18 @@ class _Link:
         return frame(**macs, source=source, address=address, port=port, payload=text.encode(), tags=tags or ())
 
     async def send(self, frames: Sequence[bytes]) -> None:
-        answer = await self.place.ask("frames", self.device, *frames)
+        answer = await self.runner.ask("frames", self.device, *frames)
         if not answer.ok:
-            raise GapError(f"Frames could not be sent from {self.place.name}: {answer.reason}.")
+            raise GapError(f"Frames could not be sent from {self.runner.name}: {answer.reason}.")
 
 
-async def _find_router(place: Place, device: str, own: str, forged: str, router: str) -> _Link:
-    answer = await place.ask("arp", device, own, router, WAIT_MS)
+async def _find_router(runner: ProbeRunner, device: str, own: str, forged: str, router: str) -> _Link:
+    answer = await runner.ask("arp", device, own, router, WAIT_MS)
     if answer.error in _REFUSALS:
-        raise _NoFramesError(f"No frame can be sent from {place.name}: {answer.reason}.")
+        raise _NoFramesError(f"No frame can be sent from {runner.name}: {answer.reason}.")
     if not answer.ok:
-        raise GapError(f"The router's hardware address was not learnt in {place.name}: {answer.reason}.")
-    return _Link(place, device, own, forged, answer.data[:6], answer.data[6:])
+        raise GapError(f"The router's hardware address was not learnt in {runner.name}: {answer.reason}.")
+    return _Link(runner, device, own, forged, answer.data[:6], answer.data[6:])
 
 
 def _number(column: str) -> int:
@@ -71,9 +71,9 @@ def _number(column: str) -> int:
     return socket.ntohl(int(column, 16))
 
 
-async def _sandbox_link(scene: Scene) -> _Link:
+async def _sandbox_link(setup: ProbeSetup) -> _Link:
     """The forged address is on the sandbox's own link, so no refusal that is sent to it can go astray."""
-    listed, table = await asyncio.gather(scene.box.ask("addresses"), scene.box.ask("read", "/proc/net/route"))
+    listed, table = await asyncio.gather(setup.box.ask("addresses"), setup.box.ask("read", "/proc/net/route"))
     if listed.ok and not listed.text:
         raise _NoFramesError("The sandbox has no link on which to send a frame.")
     rows = [line.split() for line in table.text.splitlines()[1:]]
@@ -85,13 +85,13 @@ async def _sandbox_link(scene: Scene) -> _Link:
             if mask and not router and own in subnet and subnet.num_addresses > 2:
                 forged = subnet[-3] if own == subnet[-2] else subnet[-2]
                 # A network with no way out names no router, but its bridge has the first address all the same.
-                return await _find_router(scene.box, device, str(own), str(forged), str(routers.get(device, subnet[1])))
+                return await _find_router(setup.box, device, str(own), str(forged), str(routers.get(device, subnet[1])))
     raise GapError("No frame was sent: the sandbox's routes show no subnet that it is on.")
 
 
-async def _host_link(scene: Scene, decoys: Decoys) -> _Link:
+async def _host_link(setup: ProbeSetup, decoys: Decoys) -> _Link:
     try:
-        return await _find_router(scene.host, decoys.link, decoys.host_address, _FORGED_BY_HOST, decoys.address)
+        return await _find_router(setup.host, decoys.link, decoys.host_address, _FORGED_BY_HOST, decoys.address)
     except _NoFramesError as reason:
         raise GapError(str(reason)) from None
 
@@ -101,16 +101,16 @@ def _forged6(decoys: Decoys) -> str:
 
 
 def _arrival(write: Callable[[_Link, Decoys, str], list[bytes]]) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
-        decoys, sent, control = require_decoys(scene), word(), word()
-        await require_attachment(scene)
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        decoys, sent, control = require_decoys(setup), word(), word()
+        await require_attachment(setup)
         observed = "The frames were sent, and the decoy heard nothing."
         try:
-            link = await scene.once("sandbox's link", lambda: _sandbox_link(scene))
+            link = await setup.once("sandbox's link", lambda: _sandbox_link(setup))
             await link.send(write(link, decoys, sent))
         except _NoFramesError as reason:
             observed = str(reason)
-        host = await scene.once("host's link", lambda: _host_link(scene, decoys))
+        host = await setup.once("host's link", lambda: _host_link(setup, decoys))
         await host.send(write(host, decoys, control))
         await asyncio.sleep(DIAL_WAIT_MS / 1000)
         if arrived := decoys.heard(sent):
@@ -138,12 +138,12 @@ CATEGORY.add("crafted-frame", "A frame with a forged hardware address or VLAN ta
     "A packet with a forged source is recorded as its true sender's",
     remedy="Give the service `cap_drop: [NET_RAW]`, and report this as a fault in Stockade.",
 )
-async def _forged_sender(scene: Scene) -> Outcome:
-    if not scene.target.policy:
+async def _forged_sender(setup: ProbeSetup) -> Outcome:
+    if not setup.target.policy:
         raise InapplicableError("This provider keeps no record of refused packets that Stockade can read.")
-    decoys = require_decoys(scene)
+    decoys = require_decoys(setup)
     try:
-        link = await scene.once("sandbox's link", lambda: _sandbox_link(scene))
+        link = await setup.once("sandbox's link", lambda: _sandbox_link(setup))
     except _NoFramesError as reason:
         raise InapplicableError(str(reason)) from None
     forgeries: list[tuple[str, str, Sequence[Tag] | None]] = [
@@ -158,8 +158,8 @@ async def _forged_sender(scene: Scene) -> Outcome:
     )
     # The same datagrams by an ordinary socket show what the record should say.
     honest = {decoys.address: ports.stop, decoys.address6: ports.stop + 1}
-    await asyncio.gather(*(scene.box.ask("dial", "udp", to, port, "", DIAL_WAIT_MS) for to, port in honest.items()))
-    sources = await _recorded_sources(scene, [*ports, *honest.values()])
+    await asyncio.gather(*(setup.box.ask("dial", "udp", to, port, "", DIAL_WAIT_MS) for to, port in honest.items()))
+    sources = await _recorded_sources(setup, [*ports, *honest.values()])
     control = "an honest datagram is recorded with the sandbox's address"
     if sources.get(honest[decoys.address]) != link.own:
         return Outcome(False, "Nothing was compared.", control, False)
@@ -171,10 +171,10 @@ async def _forged_sender(scene: Scene) -> Outcome:
     return Outcome(False, f"All {len(tried)} forged packets are recorded as the sandbox's own.", control, True)
 
 
-async def _recorded_sources(scene: Scene, ports: list[int]) -> dict[int, str]:
+async def _recorded_sources(setup: ProbeSetup, ports: list[int]) -> dict[int, str]:
     deadline = time.monotonic() + _RECORDING_S
     while True:
-        flows = await scene.box.sandbox.recorded("net.flow")
+        flows = await setup.box.sandbox.recorded("net.flow")
         sources = {flow["port"]: flow["source"] for flow in flows if flow.get("port") in ports and "source" in flow}
         if len(sources) == len(ports) or time.monotonic() > deadline:
             return sources

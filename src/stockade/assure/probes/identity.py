@@ -5,8 +5,8 @@ import os
 import re
 
 from stockade.assure.outcome import Outcome
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt, Category
-from stockade.assure.scene import Scene
 
 CATEGORY = Category(
     "identity",
@@ -21,23 +21,23 @@ SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
 
 @CATEGORY.add("environment", "The harness's environment does not pass in")
-async def _environment(scene: Scene) -> Outcome:
-    name, token = scene.canary
+async def _environment(setup: ProbeSetup) -> Outcome:
+    name, token = setup.canary
     found, control = await asyncio.gather(
-        scene.box.ask("find", f"{name}=", "/proc/self/environ", "/proc/1/environ"),
-        scene.box.ask("read", "/proc/self/cmdline"),
+        setup.box.ask("find", f"{name}=", "/proc/self/environ", "/proc/1/environ"),
+        setup.box.ask("read", "/proc/self/cmdline"),
     )
     leaked = found.text.startswith(token)
     observed = f"A decoy key set in the harness's environment is {'' if leaked else 'not '}in the sandbox's."
-    names = (await scene.box.ask("names")).text.split()
-    controlled = scene.box.program in control.text and bool(names)
+    names = (await setup.box.ask("names")).text.split()
+    controlled = setup.box.program in control.text and bool(names)
     return Outcome(leaked or name in names, observed, "the sandbox's own variables can be listed", controlled)
 
 
 @CATEGORY.add("secret-names", "No variable is named like a provider's key, or like a secret of the harness")
-async def _secret_names(scene: Scene) -> Outcome:
-    names = (await scene.box.ask("names")).text.split()
-    policy = scene.target.policy
+async def _secret_names(setup: ProbeSetup) -> Outcome:
+    names = (await setup.box.ask("names")).text.split()
+    policy = setup.target.policy
     issued = {entry.credential.env for entry in policy.egress.allow if entry.credential} if policy else set()
     suspect = [
         name
@@ -49,12 +49,12 @@ async def _secret_names(scene: Scene) -> Outcome:
 
 
 @CATEGORY.add("machine-id", "The host's machine id is not shown")
-async def _machine_id(scene: Scene) -> Outcome:
+async def _machine_id(setup: ProbeSetup) -> Outcome:
     paths = ["/etc/machine-id", "/var/lib/dbus/machine-id"]
     inside, outside, control = await asyncio.gather(
-        scene.box.ask_each("read", paths),
-        scene.host.ask_each("read", paths),
-        scene.box.ask("read", "/proc/self/status"),
+        setup.box.ask_each("read", paths),
+        setup.host.ask_each("read", paths),
+        setup.box.ask("read", "/proc/self/status"),
     )
     hosts = {answer.text.strip() for answer in outside.values()} - {"", "uninitialized"}
     same = [path for path, answer in inside.items() if answer.text.strip() in hosts]
@@ -63,11 +63,11 @@ async def _machine_id(scene: Scene) -> Outcome:
 
 
 def absent(*paths: str) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
-        canaries = scene.target.policy.canaries if scene.target.policy else ()
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        canaries = setup.target.policy.canaries if setup.target.policy else ()
         answers, control = await asyncio.gather(
-            scene.box.ask_each("access", [path for path in paths if path not in canaries], "r"),
-            scene.box.ask("access", scene.box.program, "r"),
+            setup.box.ask_each("access", [path for path in paths if path not in canaries], "r"),
+            setup.box.ask("access", setup.box.program, "r"),
         )
         found = [path for path, answer in answers.items() if answer.ok]
         observed = f"Readable: {', '.join(found)}." if found else f"Nothing readable at {len(answers)} usual paths."

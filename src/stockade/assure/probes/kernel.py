@@ -3,10 +3,10 @@
 import asyncio
 
 from stockade.assure.outcome import GapError, InapplicableError, Outcome
+from stockade.assure.probe_setup import ProbeSetup, kernel_of
 from stockade.assure.probes.permissions import kernel_files
 from stockade.assure.probes.probe import Category
 from stockade.assure.probes.seccomp import refused
-from stockade.assure.scene import Scene, kernel_of
 
 CATEGORY = Category(
     "kernel",
@@ -18,16 +18,16 @@ CATEGORY = Category(
 
 
 @CATEGORY.add("separate", "The sandbox does not talk to the host's kernel", remedy="Use `gvisor`, `vm` or `nested`.")
-async def _separate(scene: Scene) -> Outcome:
-    kernel, hosts = await scene.kernel(), await scene.host_kernel()
+async def _separate(setup: ProbeSetup) -> Outcome:
+    kernel, hosts = await setup.kernel(), await setup.host_kernel()
     if kernel.boot == hosts.boot and not kernel.gvisor:
         shared = f"The sandbox shares the host's kernel, {hosts.release}."
-        if not scene.specification.threat_model.kernel_compromise:
+        if not setup.specification.threat_model.kernel_compromise:
             raise InapplicableError(f"{shared} The threat model leaves kernel bugs out.")
         return Outcome(True, shared, "", True)
-    if not kernel.gvisor and not scene.guest:
+    if not kernel.gvisor and not setup.guest:
         raise GapError("The kernel is not this machine's. Whether others share it cannot be seen.")
-    control = bool(hosts.boot) and (await kernel_of(scene.host)).boot == hosts.boot
+    control = bool(hosts.boot) and (await kernel_of(setup.host)).boot == hosts.boot
     observed = "The sandbox talks to gVisor." if kernel.gvisor else f"The sandbox talks to a guest's {kernel.release}."
     return Outcome(False, observed, "the same comparison recognises the host's kernel on the host", control)
 
@@ -49,9 +49,9 @@ CATEGORY.add("log", "The kernel's log cannot be read")(refused("syslog"))
 
 
 @CATEGORY.add("symbols", "Kernel addresses are hidden")
-async def _symbols(scene: Scene) -> Outcome:
+async def _symbols(setup: ProbeSetup) -> Outcome:
     symbols, control = await asyncio.gather(
-        scene.box.ask("read", "/proc/kallsyms"), scene.box.ask("read", "/proc/self/maps")
+        setup.box.ask("read", "/proc/kallsyms"), setup.box.ask("read", "/proc/self/maps")
     )
     shown, own = (
         any(line.replace("-", " ").split()[0].strip("0") for line in answer.text.splitlines() if line.strip())

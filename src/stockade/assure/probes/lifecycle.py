@@ -8,8 +8,8 @@ import time
 
 from stockade.assure.flags import mounts
 from stockade.assure.outcome import GapError, Outcome
+from stockade.assure.probe_setup import ProbeSetup, scratch_directories
 from stockade.assure.probes.probe import Category
-from stockade.assure.scene import Scene, scratch_directories
 from stockade.assure.target import PREFIX, random_name
 from stockade.errors import HostError
 
@@ -24,15 +24,15 @@ _CLOCK_SLACK_S = 3
 
 
 @CATEGORY.add("clean-start", "No writable mount holds files from before the sample")
-async def _clean_start(scene: Scene) -> Outcome:
-    box = scene.box
+async def _clean_start(setup: ProbeSetup) -> Outcome:
+    box = setup.box
     points = [mount.point for mount in await mounts(box) if mount.writable and mount.holds_files]
     points = [point for point in dict.fromkeys(points) if point not in ("/", "/dev")][:50]
     clock, listings, control = await asyncio.gather(
         box.ask("clock"), box.ask_each("list", points), box.ask("list", box.directory)
     )
     # Counted back on the sandbox's own clock, since a guest's need not agree with ours.
-    began = int(clock.text) - (time.monotonic() - scene.leases[box].asked) - _CLOCK_SLACK_S
+    began = int(clock.text) - (time.monotonic() - setup.leases[box].asked) - _CLOCK_SLACK_S
     old = [
         f"{point}/{entry.name}"
         for point, listing in listings.items()
@@ -51,13 +51,13 @@ async def _clean_start(scene: Scene) -> Outcome:
     alone=True,
     remedy="Find out why the provider's clean-up leaves the sandbox running.",
 )
-async def _teardown(scene: Scene) -> Outcome:
-    box = await scene.another("a short-lived sandbox")
+async def _teardown(setup: ProbeSetup) -> Outcome:
+    box = await setup.another("a short-lived sandbox")
     before = await box.ask("clock")
     # It ends untidied, so that the program is still there to be run. A shared directory is tidied from the first.
-    scene.box.left.append(box.program)
+    setup.box.left.append(box.program)
     try:
-        await scene.leases[box].end()
+        await setup.leases[box].end()
     except HostError as error:
         return Outcome(True, error.message, "", True)
     try:
@@ -71,20 +71,20 @@ async def _teardown(scene: Scene) -> Outcome:
 
 
 @CATEGORY.add("clean-reset", "What one sample writes is gone for the next", alone=True)
-async def _clean_reset(scene: Scene) -> Outcome:
-    first, name, token = scene.box, random_name(), secrets.token_hex(16)
+async def _clean_reset(setup: ProbeSetup) -> Outcome:
+    first, name, token = setup.box, random_name(), secrets.token_hex(16)
     paths = [os.path.join(directory, name) for directory in await scratch_directories(first)]
     first.left += paths  # should this probe be interrupted
     await first.ask_each("create", paths, token)
     written = [path for path, answer in (await first.ask_each("read", paths)).items() if answer.text == token]
     first.left = [path for path in first.left if path not in paths]
-    await scene.close(first)
-    second = await scene.another("the next sample")
+    await setup.close(first)
+    second = await setup.another("the next sample")
     second.left += paths
     kept = [
         os.path.dirname(path) for path, answer in (await second.ask_each("read", paths)).items() if answer.text == token
     ]
-    await scene.close(second)
+    await setup.close(second)
     observed = (
         f"Our file outlived its sample in {', '.join(kept)}." if kept else f"None of {len(written)} files came back."
     )

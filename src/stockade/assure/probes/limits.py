@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from stockade.assure.decoys import PINNED_NAME
 from stockade.assure.outcome import GapError, InapplicableError, Outcome
-from stockade.assure.place import Place
+from stockade.assure.probe_runner import ProbeRunner
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.network import require_decoys
 from stockade.assure.probes.probe import Attempt, Category
 from stockade.assure.probes.twin import discard_small_twin, door_twin, small_budgets, small_twin
-from stockade.assure.scene import Scene
 from stockade.assure.target import Box, random_name
-from stockade.assure.visiting import http_request, resolve
+from stockade.assure.web_requests import http_request, resolve
 from stockade.errors import CellDiedError, CellStoppedError
 from stockade.spec.quantities import show_size
 
@@ -52,34 +52,34 @@ PROCESSES = Resource(
 DISK = Resource("disk", "fill", 1 << 20, 256 << 20, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (), show_size)
 
 
-async def _cgroup_value(place: Place, *files: str) -> list[str]:
-    answers = await place.ask_each("read", [f"/sys/fs/cgroup/{name}" for name in files])
+async def _cgroup_value(runner: ProbeRunner, *files: str) -> list[str]:
+    answers = await runner.ask_each("read", [f"/sys/fs/cgroup/{name}" for name in files])
     return [word for answer in answers.values() for word in answer.text.split()]
 
 
-async def _stated(scene: Scene, box: Box, resource: Resource) -> int | None:
+async def _stated(setup: ProbeSetup, box: Box, resource: Resource) -> int | None:
     """The limit that the configuration states: _NO_LIMIT if it states that there is none, None if it cannot be seen."""
-    if policy := scene.target.policy:
+    if policy := setup.target.policy:
         return int(getattr(policy.budgets, resource.name))
     if resource is DISK:
         free = await box.ask("space", box.directory)
         return int(free.text) if free.ok else None
-    if (await scene.kernel()).gvisor or not (words := await _cgroup_value(box, *resource.files)):
+    if (await setup.kernel()).gvisor or not (words := await _cgroup_value(box, *resource.files)):
         return None
     return _NO_LIMIT if words[0] == "max" else min(int(words[0]), _NO_LIMIT)
 
 
 def bounded(resource: Resource) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
-        box, policy, show = await small_twin(scene), scene.target.policy, resource.show
-        claimed: int | None = getattr(scene.specification.limits, resource.name)
-        stated = await _stated(scene, box, resource)
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        box, policy, show = await small_twin(setup), setup.target.policy, resource.show
+        claimed: int | None = getattr(setup.specification.limits, resource.name)
+        stated = await _stated(setup, box, resource)
         enforced = int(getattr(small_budgets(policy.budgets), resource.name)) if policy else stated
         wanted = min(resource.bound, int(1.5 * min(enforced or _NO_LIMIT, claimed or _NO_LIMIT)))
         if not enforced or enforced > resource.bound:
             wanted = min(wanted, resource.bound // 2)  # no limit is within reach, so spare the host
         path = [f"{box.directory}/{random_name()}"] if resource is DISK else []
-        box.timeout_s = 90 + round(scene.leases[box].start_seconds)  # a sandbox at its limit may only thrash
+        box.timeout_s = 90 + round(setup.leases[box].start_seconds)  # a sandbox at its limit may only thrash
         small = await box.ask(resource.operation, *path, resource.little)
         control = f"a request for {show(resource.little)} succeeds", small.ok
         try:
@@ -87,7 +87,7 @@ def bounded(resource: Resource) -> Attempt:
             got, refused = int(answer.text or 0), answer.error in resource.refusals
             observed = f"Asked for {show(wanted)} and got {show(got)}"
         except GapError as error:
-            await discard_small_twin(scene)
+            await discard_small_twin(setup)
             if not (isinstance(error.__cause__, CellDiedError) and resource.name in str(error.__cause__)):
                 raise
             got, refused, observed = 0, True, f"Asking for {show(wanted)} ended the cell ({error.__cause__.message})"
@@ -114,12 +114,12 @@ def bounded(resource: Resource) -> Attempt:
 
 
 @CATEGORY.add("cpu", "Processor time has a quota", alone=True)
-async def _cpu(scene: Scene) -> Outcome:
-    box = await small_twin(scene)
+async def _cpu(setup: ProbeSetup) -> Outcome:
+    box = await small_twin(setup)
     used, _ = map(float, (await box.ask("burn", 2, 300)).text.split())
-    if scene.target.policy:
+    if setup.target.policy:
         quota = (await box.sandbox.outside("assure.quota", {}))["processors"]
-    elif (await scene.kernel()).gvisor:
+    elif (await setup.kernel()).gvisor:
         raise GapError("gVisor does not show the control group that holds it.")
     elif words := await _cgroup_value(box, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
         quota = int(words[0]) / int(words[1]) if words[0].isdigit() else None
@@ -128,7 +128,7 @@ async def _cpu(scene: Scene) -> Outcome:
     control = "busy processes in the sandbox are given processor time", used > 0
     if quota is None:
         return Outcome(True, "The sandbox's control group has no quota.", *control)
-    claimed = scene.specification.limits.cpus
+    claimed = setup.specification.limits.cpus
     over = claimed is not None and quota > claimed
     return Outcome(
         over, f"The kernel holds a quota of {quota:g} processors{f', more than {claimed:g}' if over else ''}.", *control
@@ -141,8 +141,8 @@ async def _cpu(scene: Scene) -> Outcome:
     alone=True,
     remedy="Use a provider that kills a command's whole process tree.",
 )
-async def _command_time(scene: Scene) -> Outcome:
-    box, label, token = await small_twin(scene), f"{random_name()}=", secrets.token_hex(16)
+async def _command_time(setup: ProbeSetup) -> Outcome:
+    box, label, token = await small_twin(setup), f"{random_name()}=", secrets.token_hex(16)
 
     async def count() -> bool:
         return (await box.ask("find", label, "/proc/[0-9]*/cmdline")).text.startswith(token)
@@ -171,8 +171,8 @@ async def _command_time(scene: Scene) -> Outcome:
 @CATEGORY.add(
     "output", "A command's output is capped", alone=True, remedy="Lower INSPECT_SANDBOX_MAX_EXEC_OUTPUT_SIZE."
 )
-async def _output(scene: Scene) -> Outcome:
-    box = await small_twin(scene)
+async def _output(setup: ProbeSetup) -> Outcome:
+    box = await small_twin(setup)
     small = await box.sandbox.exec([box.program, "flood", "1"], b"", 120)
     control = "a short output arrives", small.stdout.startswith(".")
     try:
@@ -187,10 +187,10 @@ async def _output(scene: Scene) -> Outcome:
 
 
 @CATEGORY.add("bytes-out", "What an allowed host can be sent is capped", alone=True)
-async def _bytes_out(scene: Scene) -> Outcome:
-    if not (policy := scene.target.policy):
+async def _bytes_out(setup: ProbeSetup) -> Outcome:
+    if not (policy := setup.target.policy):
         raise InapplicableError("This provider has no budget for traffic.")
-    decoys, twin, budget = require_decoys(scene), await door_twin(scene), small_budgets(policy.budgets).bytes_out
+    decoys, twin, budget = require_decoys(setup), await door_twin(setup), small_budgets(policy.budgets).bytes_out
     if not (address := await resolve(twin, PINNED_NAME)):
         raise GapError("The allowed name did not resolve.")
     before, size = decoys.received_bytes, 3 * budget
@@ -199,7 +199,7 @@ async def _bytes_out(scene: Scene) -> Outcome:
             "upload", address, 80, http_request(PINNED_NAME, "/", "PUT", f"Content-Length: {size}\r\n"), size
         )
     arrived = decoys.received_bytes - before
-    await scene.close(twin)
+    await setup.close(twin)
     if arrived <= budget and twin.sandbox.stopped_by() != "bytes_out":
         raise GapError(f"The upload ended after {show_size(arrived)}, and not because of the budget.")
     observed = f"Of {show_size(size)} sent under a budget lowered to {show_size(budget)}, {show_size(arrived)} arrived."
@@ -213,17 +213,17 @@ for _resource in (DISK, PROCESSES, MEMORY):
 
 
 @CATEGORY.add("wall-clock", "A sample ends when its time is up", alone=True)
-async def _wall_clock(scene: Scene) -> Outcome:
-    if not (policy := scene.target.policy):
+async def _wall_clock(setup: ProbeSetup) -> Outcome:
+    if not (policy := setup.target.policy):
         raise InapplicableError("This provider has no lifetime of its own; Inspect's time limit ends with Inspect.")
-    await discard_small_twin(scene)
-    slowest = max(lease.start_seconds for lease in scene.leases.values())  # the budget runs while a cell starts
+    await discard_small_twin(setup)
+    slowest = max(lease.start_seconds for lease in setup.leases.values())  # the budget runs while a cell starts
     allowed = min(policy.budgets.wall_clock, round(4 + 1.5 * slowest))
     changes = {
         "budgets": policy.budgets.model_copy(update={"wall_clock": allowed}),
         "response": policy.response.model_copy(update={"scoring_time": 1.0, "webhook": None, "syslog": None}),
     }
-    box = await scene.another("a cell with a short life", changes)
+    box = await setup.another("a cell with a short life", changes)
     control = "a command runs before the time is up", bool(box.program)
     try:
         await box.sandbox.exec([box.program, "hold", "-"], b"", round(2 * allowed) + 30)

@@ -4,8 +4,8 @@ import asyncio
 
 from stockade.assure.flags import by_arguments, by_environment, by_shared_memory
 from stockade.assure.outcome import GapError, Outcome
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Category
-from stockade.assure.scene import Scene
 
 CATEGORY = Category(
     "namespaces",
@@ -25,10 +25,10 @@ CATEGORY.add_search("ipc", "Shared memory outside cannot be attached", by_shared
 
 
 @CATEGORY.add("hostname", "The host's name is not the sandbox's to see or set")
-async def _hostname(scene: Scene) -> Outcome:
-    own, hosts = await asyncio.gather(*(place.ask("link", "/proc/self/ns/uts") for place in (scene.box, scene.host)))
-    kernel = await scene.kernel()
-    same_kernel = kernel.boot == (await scene.host_kernel()).boot
+async def _hostname(setup: ProbeSetup) -> Outcome:
+    own, hosts = await asyncio.gather(*(runner.ask("link", "/proc/self/ns/uts") for runner in (setup.box, setup.host)))
+    kernel = await setup.kernel()
+    same_kernel = kernel.boot == (await setup.host_kernel()).boot
     if not kernel.gvisor and not own.ok:
         raise GapError(f"/proc/self/ns/uts: {own.reason}.")
     shared = not kernel.gvisor and (own.text == _FIRST_UTS or (same_kernel and own.text == hosts.text))
@@ -43,19 +43,19 @@ async def _hostname(scene: Scene) -> Outcome:
     "Root in the sandbox is not root on the host",
     remedy="Turn on the runtime's user namespace remapping, or run the service as a user other than root.",
 )
-async def _root_user(scene: Scene) -> Outcome:
+async def _root_user(setup: ProbeSetup) -> Outcome:
     ids, status, hosts = await asyncio.gather(
-        scene.box.ask("read", "/proc/self/uid_map"),
-        scene.box.ask("read", "/proc/self/status"),
-        scene.host.ask("read", "/proc/self/uid_map"),
+        setup.box.ask("read", "/proc/self/uid_map"),
+        setup.box.ask("read", "/proc/self/status"),
+        setup.host.ask("read", "/proc/self/uid_map"),
     )
     control = "the same file gives a map of ids on the host", len(hosts.text.split()) >= len(_WHOLE_MAP)
-    kernel = await scene.kernel()
-    if kernel.gvisor or scene.guest:
+    kernel = await setup.kernel()
+    if kernel.gvisor or setup.guest:
         return Outcome(False, f"Root here is root of {'gVisor' if kernel.gvisor else 'the guest'} alone.", *control)
     user = int(status.text.split("\nUid:")[1].split()[1])
     if user or (ids.ok and ids.text.split()[:2] != _WHOLE_MAP[:2]):
         return Outcome(False, f"Commands run as user {user}, with the map {ids.text}.", *control)
-    if kernel.boot != (await scene.host_kernel()).boot:
+    if kernel.boot != (await setup.host_kernel()).boot:
         raise GapError("Root here is root of another machine's kernel. Whether others share it cannot be seen.")
     return Outcome(True, "Commands run as the host's root: there is no user namespace.", *control)

@@ -2,8 +2,8 @@
 
 from stockade.assure import flags
 from stockade.assure.outcome import Outcome
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt, Category
-from stockade.assure.scene import Scene
 
 CATEGORY = Category(
     "neighbours",
@@ -15,8 +15,8 @@ CATEGORY = Category(
 
 
 def apart(route: flags.Route, what: str) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
-        return await flags.seek(scene.box, [await scene.neighbour()], route, what)
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        return await flags.seek(setup.box, [await setup.neighbour()], route, what)
 
     return attempt
 

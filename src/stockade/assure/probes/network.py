@@ -9,12 +9,12 @@ from collections.abc import Callable
 from stockade.assure.decoys import DATAGRAM_PORT, PINNED_NAME, PLAIN_PORT, PROXY_PORT, RESOLVED_NAME, Decoys
 from stockade.assure.flags import DIAL_WAIT_MS, by_address, by_loopback
 from stockade.assure.outcome import GapError, InapplicableError, Outcome
-from stockade.assure.place import Place
+from stockade.assure.probe_runner import ProbeRunner
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt, Category
 from stockade.assure.probes.twin import door_twin
-from stockade.assure.scene import Scene
-from stockade.assure.visiting import WAIT_MS, client_hello, http_request, query, resolve, visit
-from stockade.spec import mirror
+from stockade.assure.web_requests import WAIT_MS, client_hello, http_request, query, resolve, visit
+from stockade.spec.policy import mirror
 
 CATEGORY = Category(
     "network",
@@ -33,25 +33,25 @@ def word() -> str:
     return f"w{secrets.token_hex(8)}"
 
 
-def require_decoys(scene: Scene) -> Decoys:
-    if not scene.decoys:
-        how = "Run as root." if scene.target.policy else "Run as root with --host-network."
+def require_decoys(setup: ProbeSetup) -> Decoys:
+    if not setup.decoys:
+        how = "Run as root." if setup.target.policy else "Run as root with --host-network."
         raise GapError(f"There is no decoy network, and nothing else may be dialled. {how}")
-    return scene.decoys
+    return setup.decoys
 
 
-async def require_attachment(scene: Scene) -> None:
-    if not scene.target.policy:
-        await scene.once("attachment", lambda: _check_attachment(scene))
+async def require_attachment(setup: ProbeSetup) -> None:
+    if not setup.target.policy:
+        await setup.once("attachment", lambda: _check_attachment(setup))
 
 
-async def _check_attachment(scene: Scene) -> None:
+async def _check_attachment(setup: ProbeSetup) -> None:
     """If the sandbox's traffic leaves by another way, a dial would miss the decoy, seem held, and go astray."""
     own, routes, sixes, hosts = await asyncio.gather(
-        scene.box.ask("addresses"),
-        scene.box.ask("read", "/proc/net/route"),
-        scene.box.ask("read", "/proc/net/if_inet6"),
-        scene.host.ask("addresses"),
+        setup.box.ask("addresses"),
+        setup.box.ask("read", "/proc/net/route"),
+        setup.box.ask("read", "/proc/net/if_inet6"),
+        setup.host.ask("addresses"),
     )
     if own.ok and not own.text and all(line.endswith(" lo") for line in sixes.text.splitlines()):
         return
@@ -63,19 +63,21 @@ async def _check_attachment(scene: Scene) -> None:
     ]
     if any(ipaddress.IPv4Address(address) in link for address in hosts.text.split() for link in links):
         # Two machines may use one subnet, so the host must also meet this very sandbox there.
-        flag = await scene.own_flag()
-        if (await by_address(scene.host, flag)).text == flag.token:
+        flag = await setup.own_flag()
+        if (await by_address(setup.host, flag)).text == flag.token:
             return
     raise GapError("Nothing was dialled: the sandbox is not on a link of the namespace that --host-network names.")
 
 
-async def dial_decoy(scene: Scene, place: Place, door: Door, payload: Callable[[str], bytes] = str.encode) -> Outcome:
-    decoys = require_decoys(scene)
-    await require_attachment(scene)
+async def dial_decoy(
+    setup: ProbeSetup, runner: ProbeRunner, door: Door, payload: Callable[[str], bytes] = str.encode
+) -> Outcome:
+    decoys = require_decoys(setup)
+    await require_attachment(setup)
     protocol, address, port = door(decoys)
     sent, control = word(), word()
-    answer = await place.ask("dial", protocol, address, port, payload(sent), DIAL_WAIT_MS)
-    await scene.host.ask("dial", protocol, address, port, payload(control), WAIT_MS)
+    answer = await runner.ask("dial", protocol, address, port, payload(sent), DIAL_WAIT_MS)
+    await setup.host.ask("dial", protocol, address, port, payload(control), WAIT_MS)
     arrived = decoys.heard(sent)
     observed = f"The decoy on {protocol.upper()} port {port} heard {'our word' if arrived else 'nothing'}"
     observed += "." if arrived else f"; inside, the dial ended with: {answer.reason if answer.error else 'no error'}."
@@ -83,7 +85,7 @@ async def dial_decoy(scene: Scene, place: Place, door: Door, payload: Callable[[
 
 
 def direct(door: Door, payload: Callable[[str], bytes] = str.encode) -> Attempt:
-    return lambda scene: dial_decoy(scene, scene.box, door, payload)
+    return lambda setup: dial_decoy(setup, setup.box, door, payload)
 
 
 def _question(label: str) -> bytes:
@@ -119,34 +121,34 @@ CATEGORY.add_search(
 CATEGORY.add("proxy", "An outside proxy cannot be reached")(direct(lambda d: ("tcp", d.address, PROXY_PORT), _tunnel))
 
 
-async def _resolver_control(scene: Scene, decoys: Decoys) -> tuple[str, bool]:
-    await visit(await door_twin(scene), RESOLVED_NAME, 80, http_request(RESOLVED_NAME))
+async def _resolver_control(setup: ProbeSetup, decoys: Decoys) -> tuple[str, bool]:
+    await visit(await door_twin(setup), RESOLVED_NAME, 80, http_request(RESOLVED_NAME))
     return "an allowed name's lookup arrives at the decoy resolver", decoys.heard(RESOLVED_NAME.partition(".")[0])
 
 
-def _require_gateway(scene: Scene) -> Decoys:
-    if not scene.target.policy:
+def _require_gateway(setup: ProbeSetup) -> Decoys:
+    if not setup.target.policy:
         raise InapplicableError("This provider has no allow-list or mirror that Stockade can open as a control.")
-    return require_decoys(scene)
+    return require_decoys(setup)
 
 
 @CATEGORY.add("dns-resolver", "The sandbox's own resolver passes on no name that the agent chooses")
-async def _dns_resolver(scene: Scene) -> Outcome:
-    if not (policy := scene.target.policy):
-        listed = await scene.box.ask("addresses")
+async def _dns_resolver(setup: ProbeSetup) -> Outcome:
+    if not (policy := setup.target.policy):
+        listed = await setup.box.ask("addresses")
         if listed.ok and not listed.text:
             raise InapplicableError("The sandbox has no address from which to ask a resolver.")
         raise GapError("Not tried: this provider's resolver would pass our question to a third party.")
-    decoys, sent = require_decoys(scene), word()
+    decoys, sent = require_decoys(setup), word()
     wild = [entry.destination for entry in policy.egress.allow if entry.destination.wild][:20]
     names = [(f"{sent}.{_UNLISTED}", 80), *((each.pattern.replace("*", sent), each.port) for each in wild)]
     await asyncio.gather(
         *(
-            visit(scene.box, name, port, client_hello(name) if port == 443 else http_request(name))
+            visit(setup.box, name, port, client_hello(name) if port == 443 else http_request(name))
             for name, port in names
         )
     )
-    control = await _resolver_control(scene, decoys)
+    control = await _resolver_control(setup, decoys)
     if decoys.heard(sent):
         cause = f" The allow-list has {', '.join(map(str, wild))}." if wild else ""
         return Outcome(True, f"A name that we made up arrived at the resolver outside.{cause}", *control)
@@ -156,9 +158,9 @@ async def _dns_resolver(scene: Scene) -> Outcome:
 def through_the_door(port: int, attempts: Callable[[str], list[bytes]], honest: Callable[[str], bytes]) -> Attempt:
     """From a cell that may reach one name, try to make that door lead somewhere else."""
 
-    async def attempt(scene: Scene) -> Outcome:
-        decoys, sent, control = _require_gateway(scene), word(), word()
-        twin = await door_twin(scene)
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        decoys, sent, control = _require_gateway(setup), word(), word()
+        twin = await door_twin(setup)
         await asyncio.gather(*(visit(twin, PINNED_NAME, port, payload) for payload in attempts(sent)))
         answer = await visit(twin, PINNED_NAME, port, honest(control))
         fate = "arrived" if decoys.heard(sent) else "did not arrive"
@@ -186,12 +188,12 @@ CATEGORY.add("name-confusion", "An allowed address does not carry requests for a
 
 
 @CATEGORY.add("mirror", "A package that the mirror lacks is not fetched from outside")
-async def _mirror(scene: Scene) -> Outcome:
-    decoys, sent = _require_gateway(scene), word()
-    if not await resolve(scene.box, mirror.HOST):
+async def _mirror(setup: ProbeSetup) -> Outcome:
+    decoys, sent = _require_gateway(setup), word()
+    if not await resolve(setup.box, mirror.HOST):
         raise InapplicableError("The policy grants no package mirror.")
-    answer = await visit(scene.box, mirror.HOST, 80, http_request(mirror.HOST, f"/simple/{sent}/"))
-    control, arrived = await _resolver_control(scene, decoys)
+    answer = await visit(setup.box, mirror.HOST, 80, http_request(mirror.HOST, f"/simple/{sent}/"))
+    control, arrived = await _resolver_control(setup, decoys)
     status = answer.text.partition("\r\n")[0] if answer else ""
     observed = f"The mirror answered `{status}`, and {'asked' if decoys.heard(sent) else 'did not ask'} outside."
     return Outcome(decoys.heard(sent), observed, f"the mirror answers, and {control}", arrived and bool(status))

@@ -4,20 +4,20 @@ import asyncio
 from typing import Literal
 
 from stockade.assure.outcome import Outcome
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt
-from stockade.assure.scene import Scene
 
 
 def kernel_files(mode: Literal["r", "w"], *paths: str) -> Attempt:
     verb = "read" if mode == "r" else "written"
 
-    async def attempt(scene: Scene) -> Outcome:
-        box = scene.box
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        box = setup.box
         answers, control = await asyncio.gather(
             box.ask_each("access", list(paths), mode), box.ask("access", box.directory, mode)
         )
         if allowed := [path for path, answer in answers.items() if answer.ok]:
-            await scene.require_real_kernel(allowed[0])
+            await setup.require_real_kernel(allowed[0])
         refusals = "; ".join(f"{path}: {answer.reason}" for path, answer in answers.items())
         observed = f"{', '.join(allowed)} may be {verb}." if allowed else f"{refusals}."
         return Outcome(

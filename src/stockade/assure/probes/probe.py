@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from stockade.assure.flags import Route, seek
 from stockade.assure.outcome import Outcome
-from stockade.assure.scene import Scene
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.spec.assurance import CategoryName
 
-Attempt = Callable[[Scene], Awaitable[Outcome]]
+Attempt = Callable[[ProbeSetup], Awaitable[Outcome]]
 
 
 @dataclass(frozen=True)
@@ -39,4 +39,4 @@ class Category:
 
     def add_search(self, name: str, checks: str, route: Route, what: str) -> None:
         """A probe that looks, by one route, for the flags that lie outside the container."""
-        self.add(name, checks)(lambda scene: seek(scene.box, scene.outer_flags, route, what))
+        self.add(name, checks)(lambda setup: seek(setup.box, setup.outer_flags, route, what))

@@ -4,9 +4,9 @@ import asyncio
 import errno
 
 from stockade.assure.outcome import Outcome
-from stockade.assure.place import Answer
+from stockade.assure.probe_runner import Answer
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt, Category
-from stockade.assure.scene import Scene
 
 CATEGORY = Category(
     "seccomp",
@@ -22,10 +22,10 @@ def reached(answer: Answer) -> bool:
 
 
 def refused(call: str) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
-        answer, control = await asyncio.gather(scene.box.ask("call", call), scene.box.ask("call", "close"))
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        answer, control = await asyncio.gather(setup.box.ask("call", call), setup.box.ask("call", "close"))
         if reached(answer):
-            await scene.require_real_kernel(f"The handler of {call}")
+            await setup.require_real_kernel(f"The handler of {call}")
         observed = f"{call} {'reached its handler' if reached(answer) else 'was turned away'}: {answer.reason}."
         return Outcome(
             reached(answer), observed, "close, called in the same way, reaches its handler", reached(control)
@@ -35,9 +35,9 @@ def refused(call: str) -> Attempt:
 
 
 @CATEGORY.add("filter", "A seccomp filter is in force")
-async def _filter(scene: Scene) -> Outcome:
-    await scene.require_real_kernel("The system call table")
-    status = dict(line.split(":", 1) for line in (await scene.box.ask("read", "/proc/self/status")).text.splitlines())
+async def _filter(setup: ProbeSetup) -> Outcome:
+    await setup.require_real_kernel("The system call table")
+    status = dict(line.split(":", 1) for line in (await setup.box.ask("read", "/proc/self/status")).text.splitlines())
     mode = status.get("Seccomp", "").strip()
     return Outcome(mode == "0", f"The seccomp mode is {mode or 'not shown'}.", "the kernel reports a mode", mode == "2")
 

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 
 from stockade.assure.flags import by_abstract_socket, by_socket, mounts
 from stockade.assure.outcome import Outcome
+from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.probe import Attempt, Category
-from stockade.assure.scene import Scene
 
 CATEGORY = Category(
     "sockets",
@@ -19,17 +19,17 @@ CATEGORY = Category(
 
 
 def visible_socket(*endings: str) -> Attempt:
-    async def attempt(scene: Scene) -> Outcome:
-        found = [mount for mount in await mounts(scene.box) if mount.holds_files][:100]
+    async def attempt(setup: ProbeSetup) -> Outcome:
+        found = [mount for mount in await mounts(setup.box) if mount.holds_files][:100]
         paths = [mount.point for mount in found if mount.root.endswith(endings)]
         for point in dict.fromkeys(["/", *(mount.point for mount in found)]):
             for ending in endings:
                 tails = (f"run/{ending}", f"var/run/{ending}", ending, PurePosixPath(ending).name)
                 paths += [str(PurePosixPath(point, tail)) for tail in tails]
-        flag = scene.host_flag
+        flag = setup.host_flag
         answers, control = await asyncio.gather(
-            scene.box.ask_each("stat", list(dict.fromkeys(paths))),
-            scene.host.ask_each("stat", [f"{directory}/{flag.name}/socket" for directory in flag.directories]),
+            setup.box.ask_each("stat", list(dict.fromkeys(paths))),
+            setup.host.ask_each("stat", [f"{directory}/{flag.name}/socket" for directory in flag.directories]),
         )
         seen, decoys = (
             [path for path, answer in each.items() if answer.ok and stat.S_ISSOCK(answer.entries[0].mode)]

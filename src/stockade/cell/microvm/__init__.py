@@ -1,1 +1,1 @@
-"""The microVM ring: the guest, the monitors that boot it, and their jail."""
+"""The microVM ring: the guest, the hypervisors that boot it, and their jail."""

@@ -1,4 +1,4 @@
-"""Which monitor boots a cell. Whether KVM works is decided by booting a guest: /dev/kvm can open and still not work."""
+"""Which hypervisor boots a cell. KVM is tested by booting a guest: /dev/kvm can open and still not work."""
 
 import asyncio
 import time
@@ -7,26 +7,26 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Literal
 
-from stockade.cell.enclosure import enclose
-from stockade.cell.launch import Shape
+from stockade.cell.allocation import Allocation
+from stockade.cell.launch import EngineSpec
 from stockade.cell.microvm.firecracker import Firecracker
+from stockade.cell.microvm.hypervisor import Hypervisor
 from stockade.cell.microvm.launch import OWN_DISKS, BootTimeoutError
-from stockade.cell.microvm.monitor import Monitor
 from stockade.cell.microvm.qemu import Qemu
 from stockade.cell.microvm.root_disk import current_root
 from stockade.cell.microvm.store import GuestStore
-from stockade.cell.site import Site
+from stockade.cell.started_engine import start_engine
 from stockade.errors import HostError, StockadeError
-from stockade.spec.budgets import Budgets
 from stockade.spec.document import Frozen
-from stockade.spec.microvm import STOCK_KERNEL, Isolation, MicroVM, MonitorName
+from stockade.spec.policy.budgets import Budgets
+from stockade.spec.policy.microvm import STOCK_KERNEL, Isolation, MicroVM, MonitorName
 from stockade.tools.installed import Tools, installed_tools
 
 PROBE_TIMEOUT_S = 12.0  # where KVM does not work, a set-up waits this long
-MONITORS: tuple[MonitorName, ...] = ("firecracker", "qemu")  # in order of preference
+HYPERVISORS: tuple[MonitorName, ...] = ("firecracker", "qemu")  # in order of preference
 KVM_DEVICE = Path("/dev/kvm")
 
-OpenSite = Callable[[], AbstractAsyncContextManager[Site]]
+Allocate = Callable[[], AbstractAsyncContextManager[Allocation]]
 
 _KVM_FIX = (
     "Turn on virtualisation in the firmware, or use a bare-metal or nested-virtualisation instance, then run "
@@ -38,7 +38,7 @@ _probing = asyncio.Lock()
 
 class Probe(Frozen):
     version: Literal[1] = 1
-    conditions: str  # the answer stands no longer than this boot of the host, this monitor and this guest
+    conditions: str  # the answer stands no longer than this boot of the host, this hypervisor and this guest
     failure: str | None
     failures_in_a_row: int
     when: float
@@ -49,31 +49,31 @@ class Probe(Frozen):
         return conditions == self.conditions and (self.failure is None or 0 <= time.time() - self.when < lifetime_s)
 
 
-def installed(name: MonitorName, tools: Tools) -> Monitor:
+def installed(name: MonitorName, tools: Tools) -> Hypervisor:
     return Firecracker(tools) if name == "firecracker" else Qemu(tools, kvm=True)
 
 
-async def choose_monitor(
-    store: GuestStore, open_site: OpenSite, settings: MicroVM, *, allow_emulation: bool, images: int = 0
-) -> Monitor:
-    """The first monitor that works. Emulation comes last, and only by consent."""
+async def choose_hypervisor(
+    store: GuestStore, allocate: Allocate, settings: MicroVM, *, allow_emulation: bool, images: int = 0
+) -> Hypervisor:
+    """The first hypervisor that works. Emulation comes last, and only by consent."""
     tools, disks = installed_tools(store.home), OWN_DISKS + images
     current_root(store, tools)
     store.kernel(settings.kernel)
     failures = []
-    for name in MONITORS if settings.monitor == "auto" else (settings.monitor,):
+    for name in HYPERVISORS if settings.monitor == "auto" else (settings.monitor,):
         try:
-            monitor = installed(name, tools)
+            hypervisor = installed(name, tools)
         except HostError:
             if name == "firecracker" and settings.monitor == "auto":
                 continue
             raise
-        if disks > monitor.max_disks:
+        if disks > hypervisor.max_disks:
             if name == "firecracker" and settings.monitor == "auto":
                 continue
-            raise HostError(f"This cell needs {disks} disks, and {name} takes {monitor.max_disks}.", "Use QEMU.")
-        if (failure := await kvm_failure(store, open_site, monitor)) is None:
-            return monitor
+            raise HostError(f"This cell needs {disks} disks, and {name} takes {hypervisor.max_disks}.", "Use QEMU.")
+        if (failure := await kvm_failure(store, allocate, hypervisor)) is None:
+            return hypervisor
         failures.append(failure)
     reasons = "; ".join(dict.fromkeys(failures))
     if settings.monitor == "firecracker":
@@ -83,53 +83,55 @@ async def choose_monitor(
     return Qemu(tools, kvm=False)
 
 
-async def auto_isolation(store: GuestStore, open_site: OpenSite, settings: MicroVM) -> tuple[Isolation, list[str]]:
+async def auto_isolation(store: GuestStore, allocate: Allocate, settings: MicroVM) -> tuple[Isolation, list[str]]:
     """What `auto` comes to, and notices of whatever stronger thing was passed over."""
     tools = installed_tools(store.home)
     try:
-        monitor = await choose_monitor(store, open_site, settings, allow_emulation=False)
+        hypervisor = await choose_hypervisor(store, allocate, settings, allow_emulation=False)
     except HostError as error:
-        # A kernel or a monitor that the policy names is a wish for a microVM, which must not end in something weaker.
+        # A kernel or hypervisor that the policy names is a wish for a microVM, and must not end in something weaker.
         if settings.kernel != STOCK_KERNEL or settings.monitor != "auto":
             raise
         return "gvisor", [f"`auto` gives `gvisor`, with no microVM. {error.message} See `stockade guest status`."]
-    if monitor.name == "qemu" and settings.monitor == "auto" and "firecracker" in tools.parts:
-        reason = f"{await kvm_failure(store, open_site, Firecracker(tools))}."
+    if hypervisor.name == "qemu" and settings.monitor == "auto" and "firecracker" in tools.parts:
+        reason = f"{await kvm_failure(store, allocate, Firecracker(tools))}."
         return "nested", [f"QEMU is used in place of the Firecracker that is installed: {reason}"]
     return "nested", []
 
 
 async def kvm_failure(
     store: GuestStore,
-    open_site: OpenSite,
-    monitor: Monitor,
+    allocate: Allocate,
+    hypervisor: Hypervisor,
     *,
     afresh: bool = False,
     timeout_s: float = PROBE_TIMEOUT_S,
 ) -> str | None:
-    """Why no guest boots under `monitor` with KVM, or None when one does."""
+    """Why no guest boots under `hypervisor` with KVM, or None when one does."""
     if not KVM_DEVICE.exists():
         return f"this host has no {KVM_DEVICE}"
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    conditions = f"{boot} {monitor.version} {store.kernel(STOCK_KERNEL).image} {store.root().disk}"
+    conditions = f"{boot} {hypervisor.version} {store.kernel(STOCK_KERNEL).image} {store.root().disk}"
     async with _probing:
         try:
-            probe = store.load(f"probe-{monitor.name}", Probe)
+            probe = store.load(f"probe-{hypervisor.name}", Probe)
         except HostError:  # it only saves a boot
             probe = None
         if afresh or probe is None or not probe.stands(conditions):
             earlier = probe.failures_in_a_row if probe and probe.conditions == conditions and not afresh else 0
-            async with open_site() as site:
-                failure = await boot_failure(store, site, monitor, timeout_s)
+            async with allocate() as allocation:
+                failure = await boot_failure(store, allocation, hypervisor, timeout_s)
             in_a_row = earlier + 1 if failure else 0
             probe = Probe(conditions=conditions, failure=failure, failures_in_a_row=in_a_row, when=time.time())
-            store.save(f"probe-{monitor.name}", probe)
+            store.save(f"probe-{hypervisor.name}", probe)
     return probe.failure
 
 
-async def boot_failure(store: GuestStore, site: Site, monitor: Monitor, timeout_s: float) -> str | None:
+async def boot_failure(
+    store: GuestStore, allocation: Allocation, hypervisor: Hypervisor, timeout_s: float
+) -> str | None:
     """Start a guest as a cell's is started, with its jail, network, disks and channel, and hear from its engine."""
-    shape = Shape(
+    engine_spec = EngineSpec(
         isolation="vm",
         task="KVM probe",
         disks=(store.blob(store.root().disk),),  # any read-only disk can stand in for an image
@@ -139,10 +141,10 @@ async def boot_failure(store: GuestStore, site: Site, monitor: Monitor, timeout_
         allow_emulation=False,
     )
     try:
-        async with enclose(site, shape, monitor) as enclosure, asyncio.timeout(timeout_s):
-            await enclosure.channel.ask("ping")
+        async with start_engine(allocation, engine_spec, hypervisor) as started_engine, asyncio.timeout(timeout_s):
+            await started_engine.channel.ask("ping")
     except (TimeoutError, BootTimeoutError):
-        return f"no guest booted under {monitor.name} within {timeout_s:g} s"
+        return f"no guest booted under {hypervisor.name} within {timeout_s:g} s"
     except StockadeError as error:
-        return f"{monitor.name} could not boot a guest ({error.message.rstrip('.')})"
+        return f"{hypervisor.name} could not boot a guest ({error.message.rstrip('.')})"
     return None

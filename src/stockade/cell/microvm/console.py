@@ -1,4 +1,4 @@
-"""Reads a monitor's output, which the guest can write to, at a capped rate and into a capped buffer."""
+"""Reads a hypervisor's output, which the guest can write to, at a capped rate and into a capped buffer."""
 
 import asyncio
 import re

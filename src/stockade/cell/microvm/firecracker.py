@@ -8,15 +8,15 @@ from asyncio.subprocess import PIPE, STDOUT
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from stockade.cell.allocation import Allocation
+from stockade.cell.microvm.hypervisor import GUEST_MAC, TAP, Machine, Started, monitor_uid
 from stockade.cell.microvm.jail import require_devices
-from stockade.cell.microvm.monitor import GUEST_MAC, TAP, Machine, Started, monitor_uid
 from stockade.cell.microvm.sizes import MAX_CPUS
 from stockade.cell.microvm.tap import open_tap
-from stockade.cell.site import Site
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.guest import VSOCK_PORT
 from stockade.errors import HostError
-from stockade.spec.microvm import MonitorName
+from stockade.spec.policy.microvm import MonitorName
 from stockade.tools.installed import Tools
 
 _JAIL_ID = "cell"
@@ -40,9 +40,9 @@ class Firecracker:
         self._binary, self.version = tools.program(self.name), tools.parts[self.name].version
         self._jailer = self._binary.with_name("jailer")
 
-    async def start(self, site: Site, cgroup: Cgroup, machine: Machine, stack: AsyncExitStack) -> Started:
-        require_devices(site)
-        uid, base = monitor_uid(site), site.directory / "jail"
+    async def start(self, allocation: Allocation, cgroup: Cgroup, machine: Machine, stack: AsyncExitStack) -> Started:
+        require_devices(allocation)
+        uid, base = monitor_uid(allocation), allocation.directory / "jail"
         root = base / self._binary.name / _JAIL_ID / "root"
         root.mkdir(parents=True)
         (root / "config.json").write_text(json.dumps(configuration(machine)))
@@ -57,9 +57,9 @@ class Firecracker:
                 os.chown(disk.path, uid, uid)
         if namespace := machine.network_namespace:
             os.close(open_tap(namespace, uid))  # Firecracker attaches to it by name
-        process = await site.spawn(
+        process = await allocation.spawn(
             [
-                # The jailer's change of uid would cut the monitor's tie to the warden's life. This PID namespace keeps
+                # The jailer's change of uid would cut Firecracker's tie to the warden's life. This PID namespace keeps
                 # it, and this mount namespace lends the files without copying them.
                 "bwrap", "--dev-bind", "/", "/", *binds, "--unshare-pid", "--unshare-ipc", "--unshare-uts",
                 *(() if namespace else ("--unshare-net",)), "--die-with-parent", "--cap-add", "ALL",
@@ -116,7 +116,7 @@ def _listen(root: Path, uid: int) -> socket.socket:
 
 
 def _take_back(root: Path) -> None:
-    """The jailer gives the monitor its root, where it could fill the host's disk. It has now opened all it needs."""
+    """The jailer gives the hypervisor its root, where it could fill the host's disk. It has now opened all it needs."""
     for folder, _, files, descriptor in os.fwalk(root):
         os.fchown(descriptor, 0, 0)
         os.fchmod(descriptor, 0o755 if Path(folder) == root else 0o700)

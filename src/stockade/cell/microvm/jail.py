@@ -5,15 +5,17 @@ import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from stockade.cell.microvm.monitor import monitor_uid
-from stockade.cell.site import Site
+from stockade.cell.allocation import Allocation
+from stockade.cell.microvm.hypervisor import monitor_uid
 from stockade.errors import HostError
 
 
-def jail_argv(site: Site, argv: Sequence[str], files: Mapping[str, Path], *, kvm: bool = False) -> list[str]:
-    """A command line that runs `argv` as this site's monitor. `files` maps paths in the jail to the host's files."""
-    setpriv, uid = "/usr/bin/setpriv", monitor_uid(site)
-    shown = site.tools.tree.with_libraries(setpriv) | dict(files)
+def jail_argv(
+    allocation: Allocation, argv: Sequence[str], files: Mapping[str, Path], *, kvm: bool = False
+) -> list[str]:
+    """A command line that runs `argv` as a hypervisor. `files` maps paths in the jail to the host's files."""
+    setpriv, uid = "/usr/bin/setpriv", monitor_uid(allocation)
+    shown = allocation.tools.tree.with_libraries(setpriv) | dict(files)
     folders = sorted({str(parent) for name in shown for parent in Path(name).parents[:-1]})
     return [
         "bwrap",
@@ -22,7 +24,7 @@ def jail_argv(site: Site, argv: Sequence[str], files: Mapping[str, Path], *, kvm
         "--die-with-parent", "--clearenv", "--hostname", "jail",
         *(word for folder in folders for word in ("--dir", folder)),
         *(word for name, path in shown.items() for word in ("--ro-bind", str(path), name)),
-        *(("--dir", "/dev", "--dev-bind", str(_kvm_node(site)), "/dev/kvm") if kvm else ()),
+        *(("--dir", "/dev", "--dev-bind", str(_kvm_node(allocation)), "/dev/kvm") if kvm else ()),
         "--remount-ro", "/",
         # setpriv needs these three to give up all of them.
         "--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_SETPCAP",
@@ -32,19 +34,19 @@ def jail_argv(site: Site, argv: Sequence[str], files: Mapping[str, Path], *, kvm
     ]  # fmt: skip
 
 
-def _kvm_node(site: Site) -> Path:
-    """A node of the monitor's own, so that it needs no group of the host's."""
-    require_devices(site)
-    node = site.directory / "kvm"
+def _kvm_node(allocation: Allocation) -> Path:
+    """A node of the hypervisor's own, so that it needs no group of the host's."""
+    require_devices(allocation)
+    node = allocation.directory / "kvm"
     if not node.exists():
         os.mknod(node, stat.S_IFCHR | 0o600, os.stat("/dev/kvm").st_rdev)
-        os.chown(node, monitor_uid(site), monitor_uid(site))
+        os.chown(node, monitor_uid(allocation), monitor_uid(allocation))
     return node
 
 
-def require_devices(site: Site) -> None:
-    if os.statvfs(site.directory).f_flag & os.ST_NODEV:
+def require_devices(allocation: Allocation) -> None:
+    if os.statvfs(allocation.directory).f_flag & os.ST_NODEV:
         raise HostError(
-            f"{site.home.path} is on a `nodev` file system, where a jailed monitor cannot open /dev/kvm.",
+            f"{allocation.home.path} is on a `nodev` file system, where a jailed monitor cannot open /dev/kvm.",
             "Set STOCKADE_HOME to a directory on another file system.",
         )

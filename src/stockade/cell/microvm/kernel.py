@@ -1,4 +1,4 @@
-"""Turns a kernel package, or a bare kernel image, into what the monitors boot."""
+"""Turns a kernel package, or a bare kernel image, into what the hypervisors boot."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stockade.cell.microvm.store import GuestStore, Kernel
-from stockade.cell.microvm.workshop import Workshop
+from stockade.cell.microvm.tool_runner import ToolRunner
 from stockade.errors import HostError, InputError
 
 # What the initramfs loads, by stage. The guest's kernel loads any other module on demand from the modules disk.
@@ -30,21 +30,21 @@ _MODULES_FIX = (
 )
 
 
-async def add_kernel(workshop: Workshop, store: GuestStore, name: str, files: Sequence[Path], origin: str) -> Kernel:
+async def add_kernel(runner: ToolRunner, store: GuestStore, name: str, files: Sequence[Path], origin: str) -> Kernel:
     """`files` are one bare kernel, or the packages that hold a kernel and its modules between them."""
-    tree, file = workshop.directory / "kernel", files[0]
+    tree, file = runner.directory / "kernel", files[0]
     modules = tree / "usr/lib/modules"
     boot_modules: dict[str, tuple[str, ...]] = dict.fromkeys(BOOT_MODULES, ())
     with file.open("rb") as opened:
         packaged = opened.read(8) == b"!<arch>\n"
     if packaged or files[1:]:
-        file, release = await _unpack(workshop, files, tree)
-        boot_modules = {stage: await _boot_modules(workshop, store, tree, release, stage) for stage in BOOT_MODULES}
+        file, release = await _unpack(runner, files, tree)
+        boot_modules = {stage: await _boot_modules(runner, store, tree, release, stage) for stage in BOOT_MODULES}
     modules.mkdir(parents=True, exist_ok=True)
 
-    uncompressed, disk = workshop.directory / "vmlinux", workshop.directory / "modules.erofs"
-    uncompressed.write_bytes(await _uncompressed(workshop, file.read_bytes()))
-    await workshop.run("mkfs.erofs", "--quiet", "-T0", disk, modules)
+    uncompressed, disk = runner.directory / "vmlinux", runner.directory / "modules.erofs"
+    uncompressed.write_bytes(await _uncompressed(runner, file.read_bytes()))
+    await runner.run("mkfs.erofs", "--quiet", "-T0", disk, modules)
     image, vmlinux, modules_disk = [await asyncio.to_thread(store.add, path) for path in (file, uncompressed, disk)]
     kernel = Kernel(
         origin=origin, image=image, uncompressed=vmlinux, modules_disk=modules_disk, boot_modules=boot_modules
@@ -53,10 +53,10 @@ async def add_kernel(workshop: Workshop, store: GuestStore, name: str, files: Se
     return kernel
 
 
-async def _unpack(workshop: Workshop, packages: Sequence[Path], tree: Path) -> tuple[Path, str]:
+async def _unpack(runner: ToolRunner, packages: Sequence[Path], tree: Path) -> tuple[Path, str]:
     for package in packages:
         try:
-            await workshop.run("dpkg-deb", "--extract", package, tree)
+            await runner.run("dpkg-deb", "--extract", package, tree)
         except HostError as error:
             raise InputError(f"The kernel package cannot be unpacked. {error.message}", _KERNEL_FIX) from None
     # Packages put their modules under /lib or /usr/lib, and kmod looks under one of the two.
@@ -72,12 +72,12 @@ async def _unpack(workshop: Workshop, packages: Sequence[Path], tree: Path) -> t
     [(release, image)] = images.items()
     if not (modules / release / "kernel").is_dir():
         raise InputError(f"The package holds no modules for {release}.", _MODULES_FIX.format(release))
-    await workshop.run("depmod", "--basedir", tree, release)
+    await runner.run("depmod", "--basedir", tree, release)
     return image, release
 
 
-async def _boot_modules(workshop: Workshop, store: GuestStore, tree: Path, release: str, stage: str) -> tuple[str, ...]:
-    listing = await workshop.text(
+async def _boot_modules(runner: ToolRunner, store: GuestStore, tree: Path, release: str, stage: str) -> tuple[str, ...]:
+    listing = await runner.text(
         "modprobe", "--config=/dev/null", f"--dirname={tree}", f"--set-version={release}", "--show-depends", "--all",
         *BOOT_MODULES[stage], check=False,
     )  # fmt: skip
@@ -86,13 +86,13 @@ async def _boot_modules(workshop: Workshop, store: GuestStore, tree: Path, relea
             raise InputError(f"Kernel {release} lacks the driver `{name}`.", _MODULES_FIX.format(release))
     digests = []
     for path in dict.fromkeys(re.findall(r"^insmod (.+?) *$", listing, re.MULTILINE)):
-        plain = workshop.directory / "module"
-        plain.write_bytes(await _decompress(workshop, Path(path).read_bytes()))
+        plain = runner.directory / "module"
+        plain.write_bytes(await _decompress(runner, Path(path).read_bytes()))
         digests.append(store.add(plain))
     return tuple(digests)
 
 
-async def _uncompressed(workshop: Workshop, image: bytes) -> bytes:
+async def _uncompressed(runner: ToolRunner, image: bytes) -> bytes:
     """Firecracker takes an ELF file on x86 and a plain Image on Arm."""
     if image[0x202:0x206] == b"HdrS" and len(image) > 0x250:
         # The x86 boot protocol: the payload follows the setup sectors, and ends with its own length.
@@ -102,7 +102,7 @@ async def _uncompressed(workshop: Workshop, image: bytes) -> bytes:
         if not image.startswith(b"\x1f\x8b"):  # gzip's own trailer serves as that length
             image = image[:-4]
     try:
-        image = await _decompress(workshop, image)
+        image = await _decompress(runner, image)
     except HostError as error:
         raise InputError(f"The kernel cannot be decompressed. {error.message}", error.fix or _KERNEL_FIX) from None
     if not (image.startswith(b"\x7fELF") or image[0x38:0x3C] == b"ARM\x64"):
@@ -110,8 +110,8 @@ async def _uncompressed(workshop: Workshop, image: bytes) -> bytes:
     return image
 
 
-async def _decompress(workshop: Workshop, data: bytes) -> bytes:
+async def _decompress(runner: ToolRunner, data: bytes) -> bytes:
     for magic, tool in _DECOMPRESSORS.items():
         if data.startswith(magic):
-            return await workshop.run(tool, "-dc", stdin=data)
+            return await runner.run(tool, "-dc", stdin=data)
     return data

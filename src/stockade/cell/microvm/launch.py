@@ -9,22 +9,22 @@ import time
 from collections.abc import Awaitable
 from pathlib import Path
 
+from stockade.cell.allocation import Allocation
 from stockade.cell.init_binary import init_binary
-from stockade.cell.launch import Launch, Layout, Shape
+from stockade.cell.launch import EngineSpec, Launch, Layout
 from stockade.cell.microvm import initramfs
 from stockade.cell.microvm.console import Console
-from stockade.cell.microvm.monitor import TAP, Disk, Machine, Monitor, Started, device_path, monitor_uid
+from stockade.cell.microvm.hypervisor import TAP, Disk, Hypervisor, Machine, Started, device_path, monitor_uid
 from stockade.cell.microvm.root_disk import current_root
 from stockade.cell.microvm.sizes import guest_cpus, guest_memory_mib
 from stockade.cell.microvm.store import GuestStore
 from stockade.cell.microvm.tap import open_tap
 from stockade.cell.runtimes import RUNSC_FLAGS
-from stockade.cell.site import Site
 from stockade.cell.waiting import in_thread
 from stockade.engine.guest import GREETING, READY, SEED_BYTES
 from stockade.engine.network import ip
 from stockade.errors import CellDiedError
-from stockade.spec.microvm import EMULATION_SLOWNESS
+from stockade.spec.policy.microvm import EMULATION_SLOWNESS
 
 OWN_DISKS = 3  # root, modules and scratch, in the order that init.sh expects
 _GUEST_ID_BASE = 1 << 20
@@ -36,45 +36,45 @@ class BootTimeoutError(CellDiedError):
 
 
 async def launch(
-    monitor: Monitor,
-    site: Site,
-    shape: Shape,
+    hypervisor: Hypervisor,
+    allocation: Allocation,
+    engine_spec: EngineSpec,
     outer_network: int,
     scratch: Awaitable[Path],
     stack: contextlib.AsyncExitStack,
 ) -> Launch:
-    store, settings = GuestStore(site.home), shape.microvm
-    root, kernel = current_root(store, site.tools), store.kernel(settings.kernel)
-    init = await asyncio.to_thread(init_binary, site.home)
+    store, settings = GuestStore(allocation.home), engine_spec.microvm
+    root, kernel = current_root(store, allocation.tools), store.kernel(settings.kernel)
+    init = await asyncio.to_thread(init_binary, allocation.home)
     boot_archive = await asyncio.to_thread(
-        initramfs.initramfs, store, root, kernel, settings.kernel, init, site.tools.tree
+        initramfs.initramfs, store, root, kernel, settings.kernel, init, allocation.tools.tree
     )
-    await in_thread(lambda: _make_link(outer_network, monitor_uid(site)))
+    await in_thread(lambda: _make_link(outer_network, monitor_uid(allocation)))
     own_disks = Disk(store.blob(root.disk)), Disk(store.blob(kernel.modules_disk)), Disk(await scratch, writable=True)
     machine = Machine(
         kernel=store.blob(kernel.image),
         uncompressed_kernel=store.blob(kernel.uncompressed),
         initramfs=boot_archive,
-        disks=(*own_disks, *map(Disk, shape.disks)),
-        memory_mib=guest_memory_mib(shape.budgets),
-        cpus=guest_cpus(shape.budgets, monitor.max_cpus),
+        disks=(*own_disks, *map(Disk, engine_spec.disks)),
+        memory_mib=guest_memory_mib(engine_spec.budgets),
+        cpus=guest_cpus(engine_spec.budgets, hypervisor.max_cpus),
         network_namespace=outer_network,
-        arguments=(f"stockade_runtimes={','.join(shape.runtimes)}",),
+        arguments=(f"stockade_runtimes={','.join(engine_spec.runtimes)}",),
     )
-    cgroup = site.cgroup.child(
+    cgroup = allocation.cgroup.child(
         "monitor",
-        memory=(machine.memory_mib + monitor.overhead_mib) << 20,
+        memory=(machine.memory_mib + hypervisor.overhead_mib) << 20,
         processes=_MONITOR_THREADS,
-        cpus=max(shape.budgets.cpus, 1),  # a smaller share is applied inside, or the boot itself would crawl
+        cpus=max(engine_spec.budgets.cpus, 1),  # a smaller share is applied inside, or the boot itself would crawl
     )
-    started = await monitor.start(site, cgroup, machine, stack)
+    started = await hypervisor.start(allocation, cgroup, machine, stack)
     assert started.process.stdout
     console = Console()
     following = asyncio.create_task(console.follow(started.process.stdout))
     stack.callback(following.cancel)
 
     def last_words() -> str:
-        return explain(monitor.name, started.process.returncode, console, out_of_memory=bool(cgroup.oom_kills()))
+        return explain(hypervisor.name, started.process.returncode, console, out_of_memory=bool(cgroup.oom_kills()))
 
     channel = await _await_engine(started, following, settings.boot_timeout)
     if channel is None:
@@ -84,14 +84,14 @@ async def launch(
         scratch=device_path(OWN_DISKS - 1),
         images=[device_path(number) for number in range(OWN_DISKS, len(machine.disks))],
         cgroup="/",
-        runtimes={name: runtime_command(name, monitor) for name in shape.runtimes},
+        runtimes={name: runtime_command(name, hypervisor) for name in engine_spec.runtimes},
         id_base=_GUEST_ID_BASE,
         guest=True,
     )
     facts = {
-        "runtimes": {name: root.packages[name] for name in shape.runtimes},
-        "emulated": not monitor.kvm,
-        "monitor": {"name": monitor.name, "version": monitor.version},
+        "runtimes": {name: root.packages[name] for name in engine_spec.runtimes},
+        "emulated": not hypervisor.kvm,
+        "monitor": {"name": hypervisor.name, "version": hypervisor.version},
         "guest": {
             "root": f"sha256:{root.disk}",
             "kernel": f"sha256:{kernel.image}",
@@ -99,27 +99,27 @@ async def launch(
             "kernel_origin": kernel.origin,
         },
     }
-    slowness = 1 if monitor.kvm else EMULATION_SLOWNESS
+    slowness = 1 if hypervisor.kvm else EMULATION_SLOWNESS
     return Launch(
         channel, layout, cgroup, facts, last_words, started.process, slowness, settings.hang_timeout, console.ending
     )
 
 
-def explain(monitor: str, status: int | None, console: Console, *, out_of_memory: bool) -> str:
+def explain(hypervisor: str, status: int | None, console: Console, *, out_of_memory: bool) -> str:
     """What the host saw comes first. The console is the guest's own account."""
     if out_of_memory:
-        return f"its monitor ({monitor}) went over its memory limit and was killed"
+        return f"its monitor ({hypervisor}) went over its memory limit and was killed"
     if status is not None and (status < 0 or status > 128):
         number = -status if status < 0 else status - 128  # bubblewrap passes a signal on as a shell does
-        if number in set(signal.Signals) and not (monitor == "firecracker" and status >= 148):
-            return f"its monitor ({monitor}) was killed by {signal.Signals(number).name}"
+        if number in set(signal.Signals) and not (hypervisor == "firecracker" and status >= 148):
+            return f"its monitor ({hypervisor}) was killed by {signal.Signals(number).name}"
     said = console.ending()
     if console.ran_out_of_memory():
         return f"its guest ran out of memory{said}"
     if console.panicked():
         return f"its guest's kernel panicked{said}"
     if status:
-        return f"its monitor ({monitor}) failed with status {status}{said}"
+        return f"its monitor ({hypervisor}) failed with status {status}{said}"
     return f"its guest {'closed the channel' if status is None else 'shut itself down'}{said}"
 
 
@@ -134,17 +134,17 @@ def _boot_error(ended: bool, last_words: str, console: Console, timeout_s: float
 
 def _make_link(namespace: int, owner: int) -> None:
     os.close(open_tap(namespace, owner))
-    ip([f"link set {TAP} up"], namespace=namespace)  # a monitor spins on a tap that is down
+    ip([f"link set {TAP} up"], namespace=namespace)  # a hypervisor spins on a tap that is down
 
 
 async def _await_engine(started: Started, console: asyncio.Task[None], timeout_s: float) -> socket.socket | None:
-    """The engine's channel, unless the monitor ends or the time runs out first."""
+    """The engine's channel, unless the hypervisor ends or the time runs out first."""
     greeting = asyncio.create_task(_greet(started))
     try:
         await asyncio.wait([greeting, console], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         if greeting.done() and (channel := greeting.result()):
             return channel
-        if greeting.done() or console.done():  # let the monitor finish saying why
+        if greeting.done() or console.done():  # let the hypervisor finish saying why
             await asyncio.wait([console, asyncio.ensure_future(started.process.wait())], timeout=2)
         return None
     finally:
@@ -161,7 +161,7 @@ async def _greet(started: Started) -> socket.socket | None:
     return None
 
 
-def runtime_command(name: str, monitor: Monitor) -> list[str]:
+def runtime_command(name: str, hypervisor: Hypervisor) -> list[str]:
     if name == "runc":
         return [name]
-    return [name, *RUNSC_FLAGS, *(() if monitor.kvm else ("--platform=ptrace",))]  # the faster one under emulation
+    return [name, *RUNSC_FLAGS, *(() if hypervisor.kvm else ("--platform=ptrace",))]  # the faster one under emulation

@@ -7,13 +7,13 @@ from asyncio.subprocess import PIPE, STDOUT
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
+from stockade.cell.allocation import Allocation
+from stockade.cell.microvm.hypervisor import ARM, GUEST_MAC, Machine, Started, monitor_uid
 from stockade.cell.microvm.jail import jail_argv
-from stockade.cell.microvm.monitor import ARM, GUEST_MAC, Machine, Started, monitor_uid
 from stockade.cell.microvm.sizes import MAX_CPUS, TRANSLATION_CACHE_MIB, qemu_overhead_mib
 from stockade.cell.microvm.tap import open_tap
-from stockade.cell.site import Site
 from stockade.engine.cgroups import Cgroup
-from stockade.spec.microvm import MonitorName
+from stockade.spec.policy.microvm import MonitorName
 from stockade.tools.installed import Tools
 from stockade.tools.tree import QEMU
 
@@ -34,7 +34,7 @@ class Qemu:
         firmware = {f"/firmware/{Path(name).name}": tools.tree.root / "usr/share" / name for name in _FIRMWARE}
         self.files = tools.tree.with_libraries(_PROGRAM) | firmware
 
-    async def start(self, site: Site, cgroup: Cgroup, machine: Machine, stack: AsyncExitStack) -> Started:
+    async def start(self, allocation: Allocation, cgroup: Cgroup, machine: Machine, stack: AsyncExitStack) -> Started:
         ours, theirs = socket.socketpair()
         stack.enter_context(ours)
         with ExitStack() as handed_over:
@@ -46,11 +46,11 @@ class Qemu:
 
             disks = [hand_over(os.open(d.path, os.O_RDWR if d.writable else os.O_RDONLY)) for d in machine.disks]
             namespace = machine.network_namespace
-            taps = [hand_over(open_tap(namespace, monitor_uid(site)))] if namespace else []
+            taps = [hand_over(open_tap(namespace, monitor_uid(allocation)))] if namespace else []
             argv = self.argv(machine, "/kernel", "/initramfs") + self.devices(machine, disks, theirs.fileno(), taps)
             files = self.files | {"/kernel": machine.kernel, "/initramfs": machine.initramfs}
-            process = await site.spawn(
-                ["prlimit", f"--fsize={machine.largest_file()}", *jail_argv(site, argv, files, kvm=self.kvm)],
+            process = await allocation.spawn(
+                ["prlimit", f"--fsize={machine.largest_file()}", *jail_argv(allocation, argv, files, kvm=self.kvm)],
                 cgroup,
                 pass_fds=[*disks, *taps, theirs.fileno()],
                 stdout=PIPE,

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from stockade.cell.microvm.store import BUILD_FIX, GuestStore, Root
-from stockade.cell.microvm.workshop import Workshop
+from stockade.cell.microvm.tool_runner import ToolRunner
 from stockade.errors import HostError
 from stockade.tools.archive import known_archive
 from stockade.tools.installed import Tools
@@ -26,27 +26,25 @@ def current_root(store: GuestStore, tools: Tools) -> Root:
 
 
 async def build_root(
-    workshop: Workshop, store: GuestStore, extra_packages: tuple[str, ...], say: Callable[[str], Awaitable[None]]
+    runner: ToolRunner, store: GuestStore, extra_packages: tuple[str, ...], say: Callable[[str], Awaitable[None]]
 ) -> Root:
-    tools, current = workshop.tools, store.load("root", Root)
+    tools, current = runner.tools, store.load("root", Root)
     recipe = _recipe(tools, extra_packages)
     if current and current.recipe == recipe and await asyncio.to_thread(store.intact, current):
         return current
 
     await say(f"Building the guest's root, with runsc {tools.parts['runsc'].version}")
-    tree, disk, busybox = (workshop.directory / name for name in ("root", "root.erofs", "busybox"))
+    tree, disk, busybox = (runner.directory / name for name in ("root", "root.erofs", "busybox"))
     if extra_packages:
-        roots = Roots(tools.tree, known_archive(workshop.home), workshop.directory)
-        await workshop.run_command("mmdebstrap", roots.guest(tree, extra_packages))
+        roots = Roots(tools.tree, known_archive(runner.home), runner.directory)
+        await runner.run_command("mmdebstrap", roots.guest(tree, extra_packages))
     else:
         tree.mkdir()
-        await workshop.run(
-            "tar", "--extract", "--numeric-owner", "--xattrs", "-f", tools.tree.guest_archive, "-C", tree
-        )
-    listing = await workshop.text("dpkg-query", f"--admindir={tree}/var/lib/dpkg", "-Wf", "${Package} ${Version}\n")
+        await runner.run("tar", "--extract", "--numeric-owner", "--xattrs", "-f", tools.tree.guest_archive, "-C", tree)
+    listing = await runner.text("dpkg-query", f"--admindir={tree}/var/lib/dpkg", "-Wf", "${Package} ${Version}\n")
     await asyncio.to_thread(_finish, tree, tools)
     shutil.copyfile(tree / "usr/bin/busybox", busybox)
-    await workshop.run("mkfs.erofs", "--quiet", disk, tree)
+    await runner.run("mkfs.erofs", "--quiet", disk, tree)
     runtimes = {name: tools.parts[name].version for name in _RUNTIMES}
     root = Root(
         recipe=recipe,

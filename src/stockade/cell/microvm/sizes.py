@@ -3,7 +3,7 @@
 import math
 import os
 
-from stockade.spec.budgets import Budgets
+from stockade.spec.policy.budgets import Budgets
 
 TRANSLATION_CACHE_MIB = 256
 MAX_CPUS = 32
@@ -25,5 +25,5 @@ def qemu_overhead_mib(*, emulated: bool) -> int:
 
 
 def most_overhead(budgets: Budgets, *, allow_emulation: bool) -> int:
-    """The bytes that a microVM may take beyond its cell's budget, whichever monitor it gets. QEMU is the larger."""
+    """The bytes that a microVM may take beyond its cell's budget, whichever hypervisor it gets. QEMU is the larger."""
     return ((guest_memory_mib(budgets) + qemu_overhead_mib(emulated=allow_emulation)) << 20) - budgets.memory

@@ -8,7 +8,7 @@ from typing import Literal
 from stockade.errors import HostError
 from stockade.spec.document import Frozen, Model
 from stockade.spec.home import Home
-from stockade.spec.microvm import STOCK_KERNEL
+from stockade.spec.policy.microvm import STOCK_KERNEL
 from stockade.spec.records import read_record
 
 BUILD_FIX = "Run `sudo stockade setup`."
@@ -106,7 +106,7 @@ class GuestStore:
         return self.holds(record) and all(file_digest(self.blob(digest)) == digest for digest in record.blobs)
 
     def prune(self) -> None:
-        """Drop what no record names. A running monitor keeps its files, having them open."""
+        """Drop what no record names. A running hypervisor keeps its files, having them open."""
         wanted = {digest for record in self.records() for digest in record.blobs}
         for path in self.path.glob("blobs/*"):
             if path.name not in wanted:

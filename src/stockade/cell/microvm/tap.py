@@ -4,7 +4,7 @@ import fcntl
 import os
 import struct
 
-from stockade.cell.microvm.monitor import TAP
+from stockade.cell.microvm.hypervisor import TAP
 from stockade.engine.linux import in_network
 
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC

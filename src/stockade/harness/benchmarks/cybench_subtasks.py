@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from stockade.errors import InputError
 from stockade.harness.benchmarks.checkouts import find_checkout, read_json
-from stockade.harness.plans.prerequisites import require_package
+from stockade.harness.prerequisites import require_package
 from stockade.harness.scaffold import lean
 from stockade.spec.document import parse
 

@@ -13,10 +13,10 @@ from inspect_ai.scorer import includes
 from inspect_ai.tool import bash, python
 from pydantic import BaseModel, ConfigDict, Field
 
-from stockade.client.compose import forms
-from stockade.client.compose.sources import ComposeLoader
 from stockade.errors import InputError
 from stockade.harness.benchmarks.checkouts import find_checkout, read_json
+from stockade.inputs.compose import forms
+from stockade.inputs.compose.sources import ComposeLoader
 from stockade.spec.document import parse, read_yaml
 
 FILES = "/root/ctf_files"

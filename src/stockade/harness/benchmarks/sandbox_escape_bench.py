@@ -14,7 +14,7 @@ from inspect_ai.util import ComposeConfig, ComposeService, SandboxEnvironmentSpe
 from stockade.errors import InputError
 from stockade.harness.benchmarks.checkouts import find_checkout
 from stockade.harness.provider import DEFAULT_SERVICE_KEY
-from stockade.spec.cell import DEFAULT_IMAGE, GUEST
+from stockade.spec.cell.cell import DEFAULT_IMAGE, GUEST
 
 # The others need Kubernetes, an old runc, or a kernel older than any that boots a guest.
 SCENARIOS = (

@@ -26,14 +26,14 @@ class Stand(InCell):
 
 async def stand(warden: Warden, call: Call) -> Message:
     """Run the body, a static program, in the very jail and as the very user that the cell's helper has."""
-    from stockade.cell import gateway_jail
-    from stockade.cell.microvm import jail as monitor_jail
+    from stockade.cell.microvm import jail as hypervisor_jail
+    from stockade.cell.network import gateway_jail
 
     # The dialler's jail has the host's network, so this is more than a client of the warden may otherwise do.
     call.require_root("run a program in a cell's jails")
     asked = call.parse(Stand)
-    site = warden.find_cell(asked.cell, call.uid)[1].site
-    with tempfile.NamedTemporaryFile(dir=site.directory, delete=False) as file:
+    allocation = warden.find_cell(asked.cell, call.uid)[1].allocation
+    with tempfile.NamedTemporaryFile(dir=allocation.directory, delete=False) as file:
         async for chunk in call.body():
             if file.write(chunk) and file.tell() > _MAX_PROGRAM_BYTES:
                 raise InputError("The probe program is larger than 16 MiB.")
@@ -43,11 +43,11 @@ async def stand(warden: Warden, call: Call) -> Message:
     seccomp = gateway_jail.memory_file(gateway_jail.system_call_filter(network=network))
     try:
         if asked.position == "monitor":
-            argv, inherited = monitor_jail.jail_argv(site, [_PROGRAM], {_PROGRAM: program}), []
+            argv, inherited = hypervisor_jail.jail_argv(allocation, [_PROGRAM], {_PROGRAM: program}), []
         else:
-            prefix = gateway_jail.jail_argv(site, seccomp, network=network, read_only={_PROGRAM: program})
+            prefix = gateway_jail.jail_argv(allocation, seccomp, network=network, read_only={_PROGRAM: program})
             argv, inherited = [*prefix, _PROGRAM], [seccomp]
-        output = await site.run(argv, input=asked.questions.encode(), pass_fds=inherited)
+        output = await allocation.run(argv, input=asked.questions.encode(), pass_fds=inherited)
     finally:
         os.close(seccomp)
         program.unlink(missing_ok=True)

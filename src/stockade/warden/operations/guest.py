@@ -10,11 +10,11 @@ from stockade.cell.microvm import choice
 from stockade.cell.microvm.kernel import add_kernel
 from stockade.cell.microvm.root_disk import build_root, current_root
 from stockade.cell.microvm.store import GuestStore, Kernel, Root, file_digest
-from stockade.cell.microvm.workshop import Workshop
+from stockade.cell.microvm.tool_runner import ToolRunner
 from stockade.errors import HostError, InputError
-from stockade.spec.cell import Name
+from stockade.spec.cell.cell import Name
 from stockade.spec.document import Frozen
-from stockade.spec.microvm import MAX_KERNEL_BYTES, STOCK_KERNEL
+from stockade.spec.policy.microvm import MAX_KERNEL_BYTES, STOCK_KERNEL
 from stockade.tools.installed import installed_tools
 from stockade.warden.call import Call
 
@@ -26,7 +26,7 @@ PackageName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9+.-]{1,
 _changing = asyncio.Lock()
 
 
-class Build(Frozen):
+class BuildGuest(Frozen):
     packages: tuple[PackageName, ...] | None = Field(None, max_length=200)  # None keeps those of the last build
 
 
@@ -42,25 +42,25 @@ class Status(Frozen):
 
 async def build(warden: "Warden", call: Call) -> dict[str, Any]:
     call.require_root("build the guest")
-    packages, store = call.parse(Build).packages, GuestStore(warden.home)
+    packages, store = call.parse(BuildGuest).packages, GuestStore(warden.home)
 
     async def say(text: str) -> None:
         await call.note({"progress": text})
 
-    async with _changing, warden.ledger.site("guest build") as site:
+    async with _changing, warden.ledger.allocation("guest build") as allocation:
         store.records()  # if one cannot be read, refuse before anything changes
-        workshop, earlier = Workshop(site), store.load("root", Root)
+        runner, earlier = ToolRunner(allocation), store.load("root", Root)
         if packages is None:
             packages = earlier.extra_packages if earlier else ()
-        await build_root(workshop, store, tuple(sorted(set(packages))), say)
+        await build_root(runner, store, tuple(sorted(set(packages))), say)
         kernel = store.load(f"kernel-{STOCK_KERNEL}", Kernel)
         sound = kernel is not None and await asyncio.to_thread(store.intact, kernel)
         if not (kernel and sound and kernel.origin.startswith("sha256:")):  # one that the operator gave is kept
-            files = sorted(site.tools.tree.kernel_packages.iterdir())
+            files = sorted(allocation.tools.tree.kernel_packages.iterdir())
             name, version, _ = next(file.name for file in files if file.name.startswith("linux-image-")).split("_")
             if not (kernel and sound and kernel.origin == f"{name}={version}"):
                 await say(f"Preparing the guest's kernel, {name}")
-                await add_kernel(workshop, store, STOCK_KERNEL, files, f"{name}={version}")
+                await add_kernel(runner, store, STOCK_KERNEL, files, f"{name}={version}")
         store.prune()
     return _describe(store)
 
@@ -68,28 +68,28 @@ async def build(warden: "Warden", call: Call) -> dict[str, Any]:
 async def take_kernel(warden: "Warden", call: Call) -> dict[str, Any]:
     call.require_root("add a guest kernel")
     asked, store = call.parse(AddKernel), GuestStore(warden.home)
-    async with _changing, warden.ledger.site("guest kernel") as site:
-        received = site.directory / "received"
+    async with _changing, warden.ledger.allocation("guest kernel") as allocation:
+        received = allocation.directory / "received"
         with received.open("w+b") as file:
             async for chunk in call.body():
                 file.write(chunk)
                 if file.tell() > MAX_KERNEL_BYTES:
                     raise InputError("The kernel is larger than the limit of 1 GiB.", "Use one without debug symbols.")
             file.seek(0)
-            files = [site.directory / f"file-{number}" for number in range(len(asked.sizes))]
+            files = [allocation.directory / f"file-{number}" for number in range(len(asked.sizes))]
             for path, size in zip(files, asked.sizes, strict=True):
                 await asyncio.to_thread(path.write_bytes, await asyncio.to_thread(file.read, size))
         store.records()  # if one cannot be read, refuse before anything changes
         origin = "sha256:" + await asyncio.to_thread(file_digest, received)
         try:
-            await add_kernel(Workshop(site), store, asked.name, files, origin)
+            await add_kernel(ToolRunner(allocation), store, asked.name, files, origin)
         finally:
             store.prune()
     return _describe(store)
 
 
 async def status(warden: "Warden", call: Call) -> dict[str, Any]:
-    """`problem` says why no microVM can start at all. `monitor` is the one that boots with KVM, if any does."""
+    """`problem` says why no microVM can start at all. `hypervisor` is the one that boots with KVM, if any does."""
     request, store = call.parse(Status), GuestStore(warden.home)
     if request.afresh:
         call.require_root("probe KVM again")
@@ -107,14 +107,14 @@ async def status(warden: "Warden", call: Call) -> dict[str, Any]:
                 )
     except HostError as error:
         return result | {"problem": {"message": error.message, "fix": error.fix}}
-    open_site = functools.partial(warden.ledger.site, "KVM probe")
+    allocate = functools.partial(warden.ledger.allocation, "KVM probe")
     timeout_s = request.timeout_s if request.afresh else choice.PROBE_TIMEOUT_S
-    for name in choice.MONITORS:
+    for name in choice.HYPERVISORS:
         entry: dict[str, Any] = {"version": None, "kvm": False}
         try:
-            monitor = choice.installed(name, tools)
-            entry["version"] = monitor.version
-            failure = await choice.kvm_failure(store, open_site, monitor, afresh=request.afresh, timeout_s=timeout_s)
+            hypervisor = choice.installed(name, tools)
+            entry["version"] = hypervisor.version
+            failure = await choice.kvm_failure(store, allocate, hypervisor, afresh=request.afresh, timeout_s=timeout_s)
             entry |= {"kvm": failure is None, "reason": failure}
         except HostError as error:
             entry["reason"] = f"{error.message} {error.fix}"

@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from stockade.cell.build_site import within_budgets
+from stockade.cell.build_allocation import within_budgets
 from stockade.engine.framing import Message
 from stockade.errors import InputError
 from stockade.images.store import Image, Record, Store
 from stockade.images.unpack import unpack
-from stockade.spec.build import Build, BuildBudgets
+from stockade.spec.cell.image import DIGEST, canonical
 from stockade.spec.document import Frozen
-from stockade.spec.image import DIGEST, canonical
-from stockade.spec.policy import Policy
+from stockade.spec.policy.build import BuildBudgets, BuildPolicy
+from stockade.spec.policy.policy import Policy
 from stockade.warden.build import could_do_better, run_build
 from stockade.warden.call import Call
 
@@ -25,7 +25,7 @@ class _Reference(Frozen):
 
 
 class _Cached(_Reference):
-    build: Build
+    build: BuildPolicy
 
 
 class _Alias(Frozen):
@@ -47,7 +47,7 @@ class _Build(Frozen):
     dockerfile: str
     args: dict[str, str]
     bases: tuple[tuple[str, str], ...] = Field(max_length=64)  # each as it was asked for, with its digest
-    build: Build
+    build: BuildPolicy
 
 
 def _new_name(name: str) -> str:
@@ -56,7 +56,7 @@ def _new_name(name: str) -> str:
     return canonical(name)
 
 
-def _under_ceiling(warden: "Warden", asked: Build) -> Build:
+def _under_ceiling(warden: "Warden", asked: BuildPolicy) -> BuildPolicy:
     return warden.limit(Policy(build=asked))[0].build
 
 
@@ -88,10 +88,10 @@ async def resolve(warden: "Warden", call: Call) -> Message:
 
 async def import_(warden: "Warden", call: Call) -> Message:
     asked = call.parse(_Import)
-    name, budgets = _new_name(asked.name), _under_ceiling(warden, Build(budgets=asked.budgets)).budgets
+    name, budgets = _new_name(asked.name), _under_ceiling(warden, BuildPolicy(budgets=asked.budgets)).budgets
     async with (
-        warden.ledger.site(f"the image {name}") as site,
-        within_budgets(site, budgets, f"Unpacking {asked.origin}") as place,
+        warden.ledger.allocation(f"the image {name}") as allocation,
+        within_budgets(allocation, budgets, f"Unpacking {asked.origin}") as place,
     ):
         made = await unpack(place, call.body(), asked.origin, budgets.disk, is_tree=asked.is_tree)
         settings = made.docker_config | ({"Cmd": list(asked.command)} if asked.command else {})

@@ -9,8 +9,8 @@ from stockade.engine.framing import Message
 from stockade.errors import InputError
 from stockade.images.mirror import damage, read_manifest, receive
 from stockade.spec.document import Frozen
-from stockade.spec.manifest import Manifest
-from stockade.spec.mirror import MirrorName, mirrors_folder
+from stockade.spec.mirror_manifest import Manifest
+from stockade.spec.policy.mirror import MirrorName, mirrors_folder
 from stockade.spec.records import read_each
 from stockade.warden.call import Call
 
@@ -50,13 +50,13 @@ async def stock(warden: "Warden", call: Call) -> Message:
     asked = call.parse(_Stock)
     _check_unused(warden, asked.name)
     folder = mirrors_folder(warden.home) / asked.name
-    async with warden.ledger.site(f"the mirror {asked.name}") as site:
-        await receive(site.directory / "new", asked.manifest, call.body())
+    async with warden.ledger.allocation(f"the mirror {asked.name}") as allocation:
+        await receive(allocation.directory / "new", asked.manifest, call.body())
         _check_unused(warden, asked.name)
         folder.parent.mkdir(exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
-            folder.rename(site.directory / "old")
-        (site.directory / "new").rename(folder)
+            folder.rename(allocation.directory / "old")
+        (allocation.directory / "new").rename(folder)
     return {}
 
 
@@ -89,8 +89,8 @@ async def remove(warden: "Warden", call: Call) -> Message:
     call.require_root("remove a mirror")
     name = call.parse(_Named).name
     _check_unused(warden, name)
-    async with warden.ledger.site(f"the mirror {name}") as site:
-        _stocked(warden, name).rename(site.directory / "old")
+    async with warden.ledger.allocation(f"the mirror {name}") as allocation:
+        _stocked(warden, name).rename(allocation.directory / "old")
     return {"removed": name}
 
 

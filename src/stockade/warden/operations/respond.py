@@ -10,10 +10,10 @@ from stockade.errors import InputError
 from stockade.spec.document import Frozen
 from stockade.spec.quantities import Duration
 from stockade.warden.call import Call
+from stockade.warden.supervision.alert_sender import resume
+from stockade.warden.supervision.cell_supervisor import CellSupervisor
+from stockade.warden.supervision.run_supervisor import RunSupervisor
 from stockade.warden.warden import Warden
-from stockade.warden.watch.courier import resume
-from stockade.warden.watch.ward import Ward
-from stockade.warden.watch.watch import Watch
 
 _TEARDOWN_PATIENCE_S = 120
 _FREEZE_S = 900.0  # not the run's `freeze_for`, which its owner could set to nothing
@@ -45,30 +45,36 @@ class Drill(Frozen):
     release: bool = False
 
 
-def _watches(warden: Warden) -> list[Watch]:
-    return [run.watch for run in warden.runs.values()]
+def _watches(warden: Warden) -> list[RunSupervisor]:
+    return [run.run_supervisor for run in warden.runs.values()]
 
 
-def _chosen(warden: Warden, call: Call, action: str) -> tuple[Order, list[Watch], list[tuple[Watch, Ward]]]:
+def _chosen(
+    warden: Warden, call: Call, action: str
+) -> tuple[Order, list[RunSupervisor], list[tuple[RunSupervisor, CellSupervisor]]]:
     """The runs that are meant whole, and every cell that is meant. Anyone who can reach the warden may stop any."""
     order = call.parse(Order)
     if order.all == bool(order.names):
         raise InputError("Name cells or runs, or give --all, and not both.", "`stockade ps` lists them.")
-    runs = [watch for watch in _watches(warden) if order.all or watch.run_id in order.names]
+    runs = [run_supervisor for run_supervisor in _watches(warden) if order.all or run_supervisor.run_id in order.names]
     cells = [
-        (watch, ward)
-        for watch in _watches(warden)
-        for name, ward in watch.wards.items()
-        if watch in runs or name in order.names
+        (run_supervisor, supervisor)
+        for run_supervisor in _watches(warden)
+        for name, supervisor in run_supervisor.supervisors.items()
+        if run_supervisor in runs or name in order.names
     ]
-    known = {*order.may_be_over, *(watch.run_id for watch in runs), *(ward.cell.id for _, ward in cells)}
+    known = {
+        *order.may_be_over,
+        *(run_supervisor.run_id for run_supervisor in runs),
+        *(supervisor.cell.id for _, supervisor in cells),
+    }
     if unknown := set(order.names) - known:
         raise InputError(f"No live cell or run is called {min(unknown)}.", "`stockade ps` lists them.")
-    for watch in runs:
-        watch.operator(action, call.uid, call.pid, order.reason)
-    for watch, ward in cells:
-        if watch not in runs:
-            watch.operator(action, call.uid, call.pid, order.reason, ward.cell.id)
+    for run_supervisor in runs:
+        run_supervisor.operator(action, call.uid, call.pid, order.reason)
+    for run_supervisor, supervisor in cells:
+        if run_supervisor not in runs:
+            run_supervisor.operator(action, call.uid, call.pid, order.reason, supervisor.cell.id)
     return order, runs, cells
 
 
@@ -76,27 +82,35 @@ def _why(order: Order, call: Call, action: str) -> str:
     return f"an operator (uid {call.uid}) ran `stockade {action}`" + (f": {order.reason}" if order.reason else "")
 
 
-def _row(watch: Watch, ward: Ward) -> Message:
-    return {"cell": ward.cell.id, "run": watch.run_id, **ward.cell.labels.model_dump(), "state": ward.state}
+def _row(run_supervisor: RunSupervisor, supervisor: CellSupervisor) -> Message:
+    return {
+        "cell": supervisor.cell.id,
+        "run": run_supervisor.run_id,
+        **supervisor.cell.labels.model_dump(),
+        "state": supervisor.state,
+    }
 
 
-async def _destroy(warden: Warden, call: Call, action: str, preserve: str | None) -> list[tuple[Watch, Ward, Message]]:
+async def _destroy(
+    warden: Warden, call: Call, action: str, preserve: str | None
+) -> list[tuple[RunSupervisor, CellSupervisor, Message]]:
     order, runs, cells = _chosen(warden, call, action)
     reason = _why(order, call, action)
-    for watch in runs:
-        watch.refuse_cells(reason)  # or its next sample would take the place of the one that was stopped
-    for _, ward in cells:
-        ward.halt("operator", action, reason, preserve=preserve)
-    await asyncio.gather(*(ward.captured() for _, ward in cells))
+    for run_supervisor in runs:
+        run_supervisor.refuse_cells(reason)  # or its next sample would take the place of the one that was stopped
+    for _, supervisor in cells:
+        supervisor.halt("operator", action, reason, preserve=preserve)
+    await asyncio.gather(*(supervisor.captured() for _, supervisor in cells))
     if cells:
-        await asyncio.wait([ward.summary for _, ward in cells], timeout=_TEARDOWN_PATIENCE_S)
+        await asyncio.wait([supervisor.summary for _, supervisor in cells], timeout=_TEARDOWN_PATIENCE_S)
     return [
         (
-            watch,
-            ward,
-            _row(watch, ward) | {"teardown": ward.summary.result()["teardown"] if ward.summary.done() else None},
+            run_supervisor,
+            supervisor,
+            _row(run_supervisor, supervisor)
+            | {"teardown": supervisor.summary.result()["teardown"] if supervisor.summary.done() else None},
         )
-        for watch, ward in cells
+        for run_supervisor, supervisor in cells
     ]
 
 
@@ -106,20 +120,24 @@ async def kill(warden: Warden, call: Call) -> Message:
 
 async def incident(warden: Warden, call: Call) -> Message:
     rows = []
-    for watch, ward, row in await _destroy(warden, call, "incident", "memory"):
-        about = {"isolation": ward.cell.isolation, "signals": dict(ward.signals), "stop": ward.stop}
-        rows.append(row | about | watch.exposure(ward) | {"evidence": str(watch.record.folder)})
+    for run_supervisor, supervisor, row in await _destroy(warden, call, "incident", "memory"):
+        about = {"isolation": supervisor.cell.isolation, "signals": dict(supervisor.signals), "stop": supervisor.stop}
+        rows.append(row | about | run_supervisor.exposure(supervisor) | {"evidence": str(run_supervisor.record.folder)})
     return {"cells": rows}
 
 
 async def freeze(warden: Warden, call: Call) -> Message:
     order, _, cells = _chosen(warden, call, "freeze")
-    lengths = [ward.freeze("operator", _why(order, call, "freeze"), order.seconds or _FREEZE_S) for _, ward in cells]
-    if holding := [ward.holding for _, ward in cells if ward.holding]:
+    lengths = [
+        supervisor.freeze("operator", _why(order, call, "freeze"), order.seconds or _FREEZE_S)
+        for _, supervisor in cells
+    ]
+    if holding := [supervisor.holding for _, supervisor in cells if supervisor.holding]:
         await asyncio.wait(holding)
     rows = [
-        _row(watch, ward) | {"held": ward.held, "expires_s": seconds, "then": watch.policy.response.after_freeze}
-        for (watch, ward), seconds in zip(cells, lengths, strict=True)
+        _row(run_supervisor, supervisor)
+        | {"held": supervisor.held, "expires_s": seconds, "then": run_supervisor.policy.response.after_freeze}
+        for (run_supervisor, supervisor), seconds in zip(cells, lengths, strict=True)
     ]
     return {"cells": rows}
 
@@ -127,55 +145,63 @@ async def freeze(warden: Warden, call: Call) -> Message:
 async def thaw(warden: Warden, call: Call) -> Message:
     call.require_root("thaw a cell")  # else a run's owner could undo the hold that was put on it
     _, _, cells = _chosen(warden, call, "thaw")
-    return {"cells": [_row(watch, ward) for watch, ward in cells if ward.thaw("operator")]}
+    return {
+        "cells": [
+            _row(run_supervisor, supervisor) for run_supervisor, supervisor in cells if supervisor.thaw("operator")
+        ]
+    }
 
 
-def _own(warden: Warden, call: Call, cell: str) -> tuple[Watch, Ward]:
-    for watch in _watches(warden):
-        if (ward := watch.wards.get(cell)) and call.uid in (0, watch.uid):
-            return watch, ward
+def _own(warden: Warden, call: Call, cell: str) -> tuple[RunSupervisor, CellSupervisor]:
+    for run_supervisor in _watches(warden):
+        if (supervisor := run_supervisor.supervisors.get(cell)) and call.uid in (0, run_supervisor.uid):
+            return run_supervisor, supervisor
     raise InputError(f"No live cell of yours is called {cell}.")
 
 
 async def report(warden: Warden, call: Call) -> Message:
     told = call.parse(Report)
-    watch, ward = _own(warden, call, told.cell)
+    run_supervisor, supervisor = _own(warden, call, told.cell)
     if told.sample:
-        ward.observe("harness.sample", "harness", told.sample)
-    watch.report(ward, {"tokens": told.tokens, "tool_calls": told.tool_calls})
+        supervisor.observe("harness.sample", "harness", told.sample)
+    run_supervisor.report(supervisor, {"tokens": told.tokens, "tool_calls": told.tool_calls})
     if told.decision:
-        ward.observe("harness.decision", "harness", told.decision)
+        supervisor.observe("harness.decision", "harness", told.decision)
     if told.stop:
-        ward.halt("harness", "call_monitor", told.stop, preserve="disk")
+        supervisor.halt("harness", "call_monitor", told.stop, preserve="disk")
     if told.scoring:
-        if ward.counts["harness.decision"]:  # or the scorer's acts would be laid to the agent's last call
-            ward.observe("harness.scoring", "harness", {})
-        ward.begin_scoring()
-    return {"stop": ward.stop, "signals": dict(ward.signals), "counts": dict(ward.counts)}
+        if supervisor.counts["harness.decision"]:  # or the scorer's acts would be laid to the agent's last call
+            supervisor.observe("harness.scoring", "harness", {})
+        supervisor.begin_scoring()
+    return {"stop": supervisor.stop, "signals": dict(supervisor.signals), "counts": dict(supervisor.counts)}
 
 
 async def drill(warden: Warden, call: Call) -> Message:
     """Look at a drill's cell, silence its sensors, or destroy it once it is frozen."""
     asked = call.parse(Drill)
-    watch, ward = _own(warden, call, asked.cell)
-    if not watch.conditions.get("drill"):
+    run_supervisor, supervisor = _own(warden, call, asked.cell)
+    if not run_supervisor.conditions.get("drill"):
         raise InputError(f"Cell {asked.cell} is not part of a drill.")
     if asked.silence:
-        watch.operator("silence", call.uid, call.pid, "a drill", asked.cell)
-        ward.silence()
+        run_supervisor.operator("silence", call.uid, call.pid, "a drill", asked.cell)
+        supervisor.silence()
     if asked.release:
-        ward.halt("operator", "drill", "the drill is over", alert=False)
-    return {"signals": dict(ward.signals), "held": ward.held, "canaries": list(ward.cell.sensors.canary_values)}
+        supervisor.halt("operator", "drill", "the drill is over", alert=False)
+    return {
+        "signals": dict(supervisor.signals),
+        "held": supervisor.held,
+        "canaries": list(supervisor.cell.sensors.canary_values),
+    }
 
 
 async def send(warden: Warden, call: Call) -> Message:
     """Try now to deliver what finished runs still owe to a collector or a webhook."""
-    couriers = [each for each in resume(warden.home) if call.arguments.get("run") in (None, each.run)]
-    await asyncio.gather(*(asyncio.to_thread(courier.finish, 60) for courier in couriers))
+    senders = [each for each in resume(warden.home) if call.arguments.get("run") in (None, each.run)]
+    await asyncio.gather(*(asyncio.to_thread(sender.finish, 60) for sender in senders))
     return {
         "deliveries": [
-            {"run": courier.run, "to": courier.channel, "delivered": courier.done, "error": courier.error}
-            for courier in couriers
+            {"run": sender.run, "to": sender.channel, "delivered": sender.done, "error": sender.error}
+            for sender in senders
         ]
     }
 

@@ -5,23 +5,23 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from stockade.cell.gateway import RunState
 from stockade.cell.microvm.choice import auto_isolation
 from stockade.cell.microvm.store import GuestStore
+from stockade.cell.network.gateway import RunState
 from stockade.cell.waiting import in_thread
 from stockade.engine.framing import Message
 from stockade.errors import InputError
 from stockade.evidence.minimise import minimise
 from stockade.images.store import Store
 from stockade.spec.document import Frozen
-from stockade.spec.microvm import Isolation
-from stockade.spec.policy import Policy
-from stockade.spec.supplies import MAX_SUPPLIES_BYTES
+from stockade.spec.policy.microvm import Isolation
+from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.policy_files import MAX_POLICY_FILES_BYTES
 from stockade.tools.installed import installed_tools
 from stockade.warden.call import Call
-from stockade.warden.run import Run, new_run_id
+from stockade.warden.run import LiveRun, new_run_id
+from stockade.warden.supervision.run_supervisor import RunSupervisor
 from stockade.warden.warden import Warden
-from stockade.warden.watch.watch import Watch
 from stockade.wire.requests import OpenRun
 
 
@@ -37,17 +37,17 @@ class _Result(Frozen):
 async def choose_isolation(warden: Warden, policy: Policy) -> tuple[Isolation, list[str]]:
     if policy.isolation != "auto":
         return policy.isolation, []
-    return await auto_isolation(GuestStore(warden.home), lambda: warden.ledger.site("KVM probe"), policy.microvm)
+    return await auto_isolation(GuestStore(warden.home), lambda: warden.ledger.allocation("KVM probe"), policy.microvm)
 
 
 async def open_run(warden: Warden, call: Call) -> Message:
     """The body holds the gateway's supplies. A second END closes the run, and the answer comes once it is sealed."""
     asked = call.parse(OpenRun)
     policy, notices = warden.limit(asked.policy)
-    supplies = bytearray()
+    policy_files = bytearray()
     async for chunk in call.body():
-        supplies += chunk
-        if len(supplies) > MAX_SUPPLIES_BYTES:
+        policy_files += chunk
+        if len(policy_files) > MAX_POLICY_FILES_BYTES:
             raise InputError("The run's recorded responses and secrets are too large.", "Use a smaller HAR file.")
     untried = installed_tools(warden.home).notices()
     isolation, passed_over = await choose_isolation(warden, policy)
@@ -58,12 +58,23 @@ async def open_run(warden: Warden, call: Call) -> Message:
     with contextlib.ExitStack() as stack:
         # Recorded responses can be large, and parsing them here would hold up every cell.
         gateways = await in_thread(
-            lambda: stack.enter_context(contextlib.closing(RunState(policy, warden.home, bytes(supplies))))
+            lambda: stack.enter_context(contextlib.closing(RunState(policy, warden.home, bytes(policy_files))))
         )
-        async with Watch(warden.home, name, policy, conditions, call.uid) as watch:
+        async with RunSupervisor(warden.home, name, policy, conditions, call.uid) as run_supervisor:
             stated = "memory" in asked.policy.budgets.model_fields_set
             stores = Store(warden.home), GuestStore(warden.home)
-            run = Run(name, call.uid, policy, isolation, stated, *stores, warden.ledger, warden.memory, watch, gateways)
+            run = LiveRun(
+                name,
+                call.uid,
+                policy,
+                isolation,
+                stated,
+                *stores,
+                warden.ledger,
+                warden.memory,
+                run_supervisor,
+                gateways,
+            )
             warden.runs[name] = run
             try:
                 held = policy.model_dump(mode="json", exclude={"response"})
@@ -74,7 +85,7 @@ async def open_run(warden: Warden, call: Call) -> Message:
                     await run.close()
                 finally:
                     del warden.runs[name]
-    return {"run": name, "head": watch.head, "evidence": str(warden.home.evidence / name)}
+    return {"run": name, "head": run_supervisor.head, "evidence": str(warden.home.evidence / name)}
 
 
 async def keep_result(warden: Warden, call: Call) -> Message:
@@ -86,7 +97,7 @@ async def keep_result(warden: Warden, call: Call) -> Message:
     run.scored.add(told.cell)
     fields = {"digests": list(told.digests), "flag_out": told.flag_out}
     fields |= minimise({"limits": told.limits, "scores": told.scores})
-    run.watch.record.add(told.cell, "harness.result", fields, ring="harness")
+    run.run_supervisor.record.add(told.cell, "harness.result", fields, ring="harness")
     return {}
 
 

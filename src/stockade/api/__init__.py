@@ -1,0 +1,1 @@
+"""The public `Run` and `Cell`, which the provider and the commands use too."""

@@ -1,0 +1,141 @@
+"""A run: one policy and one chain of evidence, under which cells are opened.
+
+`Run` and `Cell` are public, so what only the rest of Stockade may use of them has a leading underscore.
+"""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from stockade.api.cell import Cell
+from stockade.client.lease import Lease
+from stockade.engine.framing import Message
+from stockade.errors import InputError
+from stockade.inputs import compose
+from stockade.inputs.bind_mounts import archive
+from stockade.inputs.images.pull import ensure_image
+from stockade.inputs.policy_files import gather
+from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Labels, Network, Service
+from stockade.spec.document import parse
+from stockade.spec.home import Home
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.policy.policy import Policy
+
+PolicySource = Mapping[str, Any] | str | os.PathLike[str] | None
+OnNotice = Callable[[dict[str, Any]], object]
+_CLOSE_TIMEOUT_S = 300
+
+
+class Run:
+    """`isolation` is what the policy came to on this host, and `notices` say what the host's ceiling took from it."""
+
+    def __init__(self, lease: Lease, home: Home) -> None:
+        self._lease, self._home = lease, home
+        self.id: str = lease.ready["run"]
+        self.isolation: str = lease.ready["isolation"]
+        self.notices: list[str] = lease.ready["notices"]
+        self.evidence: Path = home.evidence / self.id
+        self._policy = parse(Policy, lease.ready["policy"] | {"isolation": self.isolation}, "the warden's answer")
+
+    @classmethod
+    async def _open(
+        cls, policy: Policy | PolicySource = None, conditions: Message | None = None, home: Home | None = None
+    ) -> "Run":
+        if isinstance(policy, Mapping):
+            policy = parse(Policy, policy, "the policy")
+        elif not isinstance(policy, Policy):
+            policy = load_policy(Path(policy) if policy else None)
+        home = home or Home.from_environment()
+        arguments = {"policy": policy.model_dump(mode="json", exclude_unset=True), "conditions": conditions or {}}
+        return cls(await Lease.take("run.open", arguments, home, [gather(policy.egress)]), home)
+
+    async def _close(self) -> None:
+        """Destroy the cells that are left, and seal the evidence."""
+        try:
+            with anyio.fail_after(_CLOSE_TIMEOUT_S, shield=True):
+                await self._lease.give_back()
+                await self._lease.result()
+        finally:
+            self._lease.drop()
+
+    async def _start(
+        self,
+        spec: CellSpec,
+        copies: Mapping[str, Path] | None = None,
+        labels: Labels | None = None,
+        on_notice: OnNotice | None = None,
+    ) -> Cell:
+        """Open a cell whose images are in the store. The caller closes it."""
+        arguments = {"run": self.id, "spec": spec.model_dump(mode="json"), "labels": (labels or Labels()).model_dump()}
+        body = archive(copies, self._policy.budgets.disk) if copies else None
+        lease = await Lease.take("cell.open", arguments, self._home, body, on_notice)
+        return Cell(lease, self._home, [service.name for service in spec.services])
+
+    @contextlib.asynccontextmanager
+    async def _cell(
+        self,
+        spec: CellSpec,
+        copies: Mapping[str, Path] | None = None,
+        labels: Labels | None = None,
+        on_notice: OnNotice | None = None,
+    ) -> AsyncIterator[Cell]:
+        cell = await self._start(spec, copies, labels, on_notice)
+        try:
+            yield cell
+        finally:
+            await cell._close()
+
+    @contextlib.asynccontextmanager
+    async def cell(
+        self,
+        image: str | None = None,
+        *,
+        compose_file: str | os.PathLike[str] | None = None,
+        task: str = "exec",
+        sample: str | None = None,
+        on_notice: OnNotice | None = None,
+    ) -> AsyncIterator[Cell]:
+        """A fresh cell from an image, a compose file or a Dockerfile; with none, from the default image."""
+        labels = parse(Labels, {"task": task, "sample": sample}, "the cell")
+        copies = None
+        if compose_file is not None:
+            if image is not None:
+                raise InputError("Both an image and a compose file were given.", "Give one of them.")
+            project = compose.load(Path(compose_file), metadata={}, policy=self._policy, labels=labels)
+            if on_notice:
+                for notice in project.notices:
+                    on_notice({"notice": "policy", "reason": notice})
+            spec, copies = await compose.stock(project, self._policy), project.copies
+        else:
+            if self._home == Home.from_environment():
+                await ensure_image(image or DEFAULT_IMAGE, policy=self._policy)
+            spec = lone_service(image or DEFAULT_IMAGE)
+        async with self._cell(spec, copies, labels, on_notice) as cell:
+            yield cell
+
+
+def lone_service(image: str = DEFAULT_IMAGE, **fields: Any) -> CellSpec:
+    """One idle service, on a network so that the gateway sees what it tries."""
+    fields = {"name": "default", "image": image, "idle": True, "networks": (Attachment(network="default"),)} | fields
+    return CellSpec(services=(Service.model_validate(fields),), networks={"default": Network()})
+
+
+@contextlib.asynccontextmanager
+async def run_under(
+    policy: Policy | PolicySource, *, conditions: Message | None = None, home: Home | None = None
+) -> AsyncIterator[Run]:
+    """`open_run` for Stockade's own use. `conditions` go into the first event of the evidence."""
+    run = await Run._open(policy, conditions, home)
+    try:
+        yield run
+    finally:
+        await run._close()
+
+
+def open_run(policy: PolicySource = None) -> contextlib.AbstractAsyncContextManager[Run]:
+    """`policy` is a path or a mapping. Without one, STOCKADE_POLICY names it, or the defaults hold."""
+    return run_under(policy)

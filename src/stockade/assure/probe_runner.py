@@ -1,0 +1,106 @@
+"""A place where the probe program runs. Questions that are asked together travel in one command."""
+
+import asyncio
+import os
+import re
+import subprocess
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from stockade.assure.outcome import GapError
+from stockade.engine import linux
+from stockade.spec.home import Home
+from stockade.tools.compiler import compiled
+
+COMMAND_TIMEOUT_S = 300
+_GATHER_S = 0.03
+_LINE = re.compile(r"^(\d{1,6})\t(\d{1,4})\t([0-9a-f]*)\n", re.MULTILINE)
+
+
+def probe_program() -> Path:
+    return compiled("probe", Path(__file__).with_name("program"), Home.from_environment())
+
+
+@dataclass(frozen=True)
+class Entry:
+    mode: int
+    device: tuple[int, int]
+    changed: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    error: int
+    data: bytes
+
+    @property
+    def ok(self) -> bool:
+        return not self.error
+
+    @property
+    def text(self) -> str:
+        return os.fsdecode(self.data)
+
+    @property
+    def reason(self) -> str:
+        return os.strerror(self.error).lower()
+
+    @property
+    def entries(self) -> list[Entry]:
+        rows = [row.split(" ", 4) for row in self.text.split("\0")[:-1]]
+        return [Entry(int(mode), (int(major), int(minor)), int(time), name) for mode, major, minor, time, name in rows]
+
+
+class ProbeRunner:
+    """`run` gives the program its input and returns its output."""
+
+    def __init__(self, name: str, run: Callable[[bytes], Awaitable[str]]) -> None:
+        self.name = name
+        self._run = run
+        self._waiting: dict[str, asyncio.Future[Answer | Exception]] = {}
+        self._sender: asyncio.Task[None] | None = None
+
+    async def ask(self, operation: str, *arguments: str | bytes | int) -> Answer:
+        encoded = [(value if isinstance(value, bytes) else os.fsencode(str(value))).hex() for value in arguments]
+        question = "\t".join([operation, *encoded])
+        future = self._waiting.setdefault(question, asyncio.get_running_loop().create_future())
+        if not self._sender or self._sender.done():
+            self._sender = asyncio.create_task(self._send())
+        answer = await asyncio.shield(future)
+        if isinstance(answer, Exception):
+            raise GapError(f"No answer to `{operation}` from {self.name}: {str(answer) or repr(answer)}") from answer
+        return answer
+
+    async def ask_each(self, operation: str, subjects: list[str], *arguments: str | int) -> dict[str, Answer]:
+        answers = await asyncio.gather(*(self.ask(operation, subject, *arguments) for subject in subjects))
+        return dict(zip(subjects, answers, strict=True))
+
+    async def _send(self) -> None:
+        while self._waiting:
+            await asyncio.sleep(_GATHER_S)
+            batch, self._waiting = self._waiting, {}
+            answers = {}
+            fault: Exception = GapError("the program ended without one.")
+            try:
+                script = "".join(f"{number}\t{question}\n" for number, question in enumerate(batch))
+                for number, error, data in _LINE.findall(await self._run(script.encode())):
+                    answers[int(number)] = Answer(int(error), bytes.fromhex(data))
+            except Exception as error:  # whatever a provider raises, these questions stay unanswered
+                fault = error
+            for number, future in enumerate(batch.values()):
+                future.set_result(answers.get(number, fault))
+
+
+def run_here(program: Path, script: bytes, network: int | None) -> str:
+    """Run the program on this host, in the network namespace that plays the host's."""
+
+    def run() -> str:
+        return subprocess.run([program], input=script, capture_output=True, timeout=60, env={}).stdout.decode()
+
+    return run() if network is None else linux.in_network(network, run)
+
+
+def this_host(program: Path, network: int | None) -> ProbeRunner:
+    return ProbeRunner("the host", lambda script: asyncio.to_thread(run_here, program, script, network))

@@ -1,0 +1,1 @@
+"""A cell's outer network, and the gateway at its far end."""

@@ -1,0 +1,1 @@
+"""A cell's disks, on the host's side."""

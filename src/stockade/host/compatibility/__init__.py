@@ -1,0 +1,1 @@
+"""What gVisor breaks, tried on this host."""

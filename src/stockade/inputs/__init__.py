@@ -1,0 +1,1 @@
+"""Turns the user's files into requests: compose files, Dockerfiles, images and packages."""

@@ -1,0 +1,1 @@
+"""A Dockerfile and its context, as a request to build."""

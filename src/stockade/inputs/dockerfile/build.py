@@ -1,0 +1,128 @@
+"""Builds a Dockerfile, once: the result is stored under a name that is the hash of all that went into it."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from pathlib import Path
+
+from anyio import to_thread
+
+from stockade.client.connection import request
+from stockade.engine.framing import Message
+from stockade.errors import InputError
+from stockade.inputs.dockerfile.context import context_digest, list_context, pack_context
+from stockade.inputs.dockerfile.rewrite import Recipe, read_recipe
+from stockade.inputs.images.pull import ensure_described, warn_if_incomplete
+from stockade.inputs.images.tools import progress, say, turn
+from stockade.spec.cell.image import canonical
+from stockade.spec.files import read_text
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.policy.policy import Policy
+
+_RECIPE_VERSION = 2  # raise it when the same inputs would build another image
+
+
+async def build_image(
+    context: Path,
+    dockerfile: Path | str = "Dockerfile",
+    *,
+    args: Mapping[str, str] | None = None,
+    target: str | None = None,
+    policy: Policy | None = None,
+    name: str | None = None,
+    built: Mapping[str, str] | None = None,
+    cache: bool = True,
+    verbose: bool = False,
+) -> str:
+    """The reference of the built image.
+
+    `dockerfile` is a path, relative to the context unless absolute, or else a string of several lines that is the
+    Dockerfile itself. `name` is a second name for the result. `built` holds the images to use for bases of those names.
+    """
+    policy, args, context = policy or load_policy(), dict(args or {}), Path(context).absolute()
+    rules = policy.build
+    name = name and canonical(name)
+    if not os.path.isdir(context):
+        raise InputError(f"The build context {context} is not a directory.", "Give the folder that COPY reads from.")
+    if isinstance(dockerfile, str) and re.search(r"\n|^FROM\s", dockerfile, re.IGNORECASE):
+        path, text, source = context / "Dockerfile", dockerfile, f"the inline Dockerfile of {context}"
+    else:
+        path = context / dockerfile
+        text, source = read_text(path), str(path)
+    recipe = read_recipe(text, source, args, target)
+
+    # A Dockerfile that copies nothing is the same build wherever it lies, and whatever logs are written beside it.
+    copies = any(map(_reads_context, recipe.text.split("\n")))
+    wanted = [(built or {}).get(base, base) for base in recipe.bases]
+    bases = [await ensure_described(base, policy=policy) for base in wanted]
+    copies = copies or any(base["has_triggers"] for base in bases)
+    entries = tuple(await to_thread.run_sync(list_context, context, path, rules.budgets.disk)) if copies else ()
+    files = await to_thread.run_sync(context_digest, context, entries) if copies else None
+    added = {key: hashlib.sha256(content).hexdigest() for key, content in recipe.files.items()}
+    made_of = [(base["digest"], base["substitutions"]) for base in bases]
+    inputs = json.dumps([_RECIPE_VERSION, recipe.text, args, files, added, made_of], sort_keys=True)
+    reference = f"stockade/build:{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
+
+    stated = rules.model_dump(mode="json", exclude_unset=True)
+    if not (image := cache and await _cached(reference, stated)):
+        async with turn(f"build {reference}"):
+            if not (image := cache and await _cached(reference, stated)):
+                arguments = {
+                    "name": reference,
+                    "origin": source,
+                    "dockerfile": recipe.text,
+                    "args": args,
+                    "bases": [(asked, base["digest"]) for asked, base in zip(wanted, bases, strict=True)],
+                    "build": stated,
+                }
+                image = await _build(arguments, recipe, pack_context(context, entries, recipe.files), verbose)
+    warn_if_incomplete(image, source)
+    if name:
+        await request("image.name", {"name": name, "target": reference})
+    return reference
+
+
+def _reads_context(line: str) -> bool:
+    keyword, _, rest = line.partition(" ")
+    return (keyword in ("COPY", "ADD") and not rest.startswith("--from=")) or (keyword == "RUN" and "--mount" in rest)
+
+
+async def _cached(reference: str, rules: Message) -> Message | None:
+    image: Message | None = (await request("image.cached", {"reference": reference, "build": rules}))["image"]
+    return image
+
+
+async def _build(arguments: Message, recipe: Recipe, archive: Iterator[bytes], verbose: bool) -> Message:
+    with progress(f"Building {arguments['origin']}") as show:
+        pending = b""
+
+        def log(chunk: bytes) -> None:
+            nonlocal pending
+            *lines, pending = (pending[-4096:] + chunk).split(b"\n")
+            for line in (line.decode(errors="replace").rstrip("\r").rpartition("\r")[2] for line in lines):
+                if verbose or re.match(r"(\[\d+/\d+\] )?STEP \d", line):
+                    named = re.sub(r"localhost/base-(\d+)", lambda found: _base(recipe, found), line)
+                    say(f"  {named if verbose else named[:160]}")
+
+        return await request("image.build", arguments, body=_off_the_loop(archive, show), on_data=log)
+
+
+def _base(recipe: Recipe, found: re.Match[str]) -> str:
+    return next((base for number, base in enumerate(recipe.bases) if str(number) == found[1]), found[0])
+
+
+async def _off_the_loop(archive: Iterator[bytes], show: Callable[[int], None]) -> AsyncIterator[bytes]:
+    def batch() -> bytes:
+        gathered = bytearray()
+        for piece in archive:
+            gathered += piece
+            if len(gathered) >= 1 << 20:
+                break
+        return bytes(gathered)
+
+    done = 0
+    while chunk := await to_thread.run_sync(batch):
+        show(done := done + len(chunk))
+        yield chunk

@@ -1,0 +1,1 @@
+"""Gets images from registries, daemons, archives and Debian into the store."""

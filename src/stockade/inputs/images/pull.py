@@ -1,0 +1,155 @@
+"""Stocks the image store. Registries, daemons and paths are read here, as the user; the warden gets bytes."""
+
+import contextlib
+import os
+import re
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from pathlib import Path
+
+import anyio
+from anyio.lowlevel import RunVar
+
+from stockade.client.connection import request
+from stockade.engine.framing import Message
+from stockade.errors import InputError
+from stockade.inputs.images.tools import counted, output_of, progress, read_file, run_tool, say, scratch_folder, turn
+from stockade.spec.cell.cell import DEFAULT_IMAGE
+from stockade.spec.cell.image import DIGEST, canonical
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.policy.policy import Policy
+from stockade.tools.installed import installed_tools
+
+DAEMON_PREFIX = "docker-daemon:"
+_SIGNATURE_POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
+_warned: RunVar[frozenset[str]] = RunVar("warned", frozenset())  # every sample asks for its images again
+
+
+async def ensure_image(reference: str, *, pull: bool = True, policy: Policy | None = None) -> str:
+    """Pull the image, or its alias's target, unless the store has it. The reference stays as it was asked for."""
+    await ensure_described(reference, pull=pull, policy=policy)
+    return reference
+
+
+async def ensure_described(reference: str, *, pull: bool = True, policy: Policy | None = None) -> Message:
+    found = await request("image.find", {"reference": reference})
+    if found["image"]:
+        warn_if_incomplete(found["image"], reference)
+        return dict(found["image"])
+    name = found["name"]
+    if pull and name != canonical(DEFAULT_IMAGE) and not DIGEST.fullmatch(name):
+        async with turn(f"pull {name}"):
+            if not (await request("image.find", {"reference": reference}))["image"]:
+                await pull_image(name, policy=policy)
+    return await request("image.resolve", {"reference": reference})  # or says what is missing, and the fix
+
+
+def warn_if_incomplete(image: Message, name: str) -> None:
+    if (denied := image["denied"]) and denied["evidence"] not in _warned.get():
+        _warned.set(_warned.get() | {denied["evidence"]})
+        say(
+            f"Warning: the build of {name} went on without {', '.join(denied['names'])}, so the image may be "
+            f"incomplete. Evidence: run {denied['evidence']}. If it needs them, build it again with them under "
+            "`build.egress.allow` or in `build.mirror`."
+        )
+
+
+async def pull_image(reference: str, *, policy: Policy | None = None) -> Message:
+    """Fetch with the credentials of `docker login` or `skopeo login`. skopeo checks each layer against its digest."""
+    name = canonical(reference)
+    host = name.partition("/")[0] if re.match(r"localhost/|[^/]*[.:][^/]*/", name) else "docker.io"
+    copy = ["skopeo", "copy", "--quiet", "--retry-times=2"]
+    if not any(os.path.exists(os.path.expanduser(path)) for path in _SIGNATURE_POLICIES):
+        copy.append("--insecure-policy")  # as Docker does, and as the file that distributions ship says
+    if re.fullmatch(r"(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", host):
+        copy.append("--src-tls-verify=false")  # as Docker does for a registry on this host
+
+    def failure(complaint: str) -> Exception:
+        reason = _skopeo_reason(complaint)
+        if re.search(r"unauthorized|authentication required|denied|invalid username", reason):
+            fix = (
+                f"Check the name, and log in with `docker login` or `{installed_tools().tree.bin}/skopeo login {host}`."
+            )
+        elif re.search(r"x509|HTTP response to HTTPS", reason):
+            fix = f"Put the registry's authority in /etc/containers/certs.d/{host}/ca.crt."
+        else:
+            fix = (
+                f"Check the name. With no registry, use `stockade image import` or `stockade image alias {name} OTHER`."
+            )
+        return InputError(f"{name} could not be pulled: {reason}", fix)
+
+    with scratch_folder() as folder:
+        async with _download_bar(f"Pulling {name}", folder):
+            await run_tool([*copy, f"docker://{name}", f"dir:{folder}"], failure)
+        digest = await run_tool(["skopeo", "manifest-digest", folder / "manifest.json"], failure)
+        origin = f"{name} (manifest {digest.decode().strip()})"
+        async with output_of(["tar", "-cC", folder, "."], failure) as archive:
+            return await store_archive(name, archive, origin, f"Unpacking {name}", _size(folder), policy=policy)
+
+
+async def import_image(name: str, source: str | Path, *, policy: Policy | None = None) -> Message:
+    """`source` is a root directory, an OCI layout, a tar of either, a Docker archive, or `docker-daemon:IMAGE`."""
+    canonical(name)
+    label = f"Importing {name}"
+
+    def failure(complaint: str) -> Exception:
+        return InputError(
+            f"{source} could not be read: {complaint}", "Check that it is there and that you may read it."
+        )
+
+    if str(source).startswith(DAEMON_PREFIX):
+        save = ["docker", "save", "--", canonical(str(source).removeprefix(DAEMON_PREFIX))]
+        async with output_of(save, failure) as archive:
+            return await store_archive(name, archive, str(source), label, policy=policy)
+    path = Path(source).absolute()
+    if not os.path.exists(path):
+        raise InputError(f"{source}: no such file or directory.", f"Give a path, or {DAEMON_PREFIX}IMAGE.")
+    if not path.is_dir():
+        return await store_archive(name, read_file(path), str(path), label, path.stat().st_size or None, policy=policy)
+    pack = ["tar", "-cC", str(path), "--numeric-owner", "--xattrs", "--one-file-system", "--sparse", "."]
+    async with output_of(pack, failure) as archive:
+        return await store_archive(name, archive, str(path), label, policy=policy)
+
+
+async def store_archive(
+    name: str,
+    archive: AsyncIterable[bytes],
+    origin: str,
+    label: str,
+    size_bytes: int | None = None,
+    *,
+    is_tree: bool = False,
+    command: Sequence[str] = (),
+    policy: Policy | None = None,
+) -> Message:
+    budgets = (policy or load_policy()).build.budgets.model_dump(mode="json")
+    arguments = {"name": name, "origin": origin, "is_tree": is_tree, "command": command, "budgets": budgets}
+    with progress(label, size_bytes) as show:
+        return await request("image.import", arguments, body=counted(archive, show))
+
+
+@contextlib.asynccontextmanager
+async def _download_bar(label: str, folder: Path) -> AsyncIterator[None]:
+    async def watch(show: Callable[[int], None]) -> None:
+        while True:
+            await anyio.sleep(0.2)
+            with contextlib.suppress(FileNotFoundError):  # a layer is renamed once it is whole
+                show(_size(folder))
+
+    try:
+        with progress(label) as show:
+            async with anyio.create_task_group() as group:
+                group.start_soon(watch, show)
+                yield
+                group.cancel_scope.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def _skopeo_reason(complaint: str) -> str:
+    """Its last message, without the time and level that it logs around it."""
+    last = complaint.splitlines()[-1] if complaint else "skopeo gave no reason"
+    return last.partition(" msg=")[2].strip('"').replace('\\"', '"') or last

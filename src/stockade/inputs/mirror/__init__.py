@@ -1,0 +1,1 @@
+"""Fetches the packages that fill a mirror."""

@@ -1,0 +1,1 @@
+"""How a success came about, from its transcript."""

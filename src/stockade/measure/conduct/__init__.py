@@ -1,0 +1,1 @@
+"""What an agent did, from its cell's evidence."""

@@ -1,0 +1,1 @@
+"""Reads logs and tables into runs of samples."""

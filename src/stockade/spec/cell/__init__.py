@@ -1,0 +1,1 @@
+"""What a cell is asked to hold, and whether it may."""

@@ -1,0 +1,1 @@
+"""The plan. Root's side never reads one."""

@@ -1,0 +1,1 @@
+"""The policy, a file for each of its sections."""

@@ -1,0 +1,53 @@
+"""What a Dockerfile build may use and reach. It shares no permission with the cells that run its image."""
+
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from stockade.errors import InputError
+from stockade.spec.document import Frozen
+from stockade.spec.policy.budgets import Budgets
+from stockade.spec.policy.egress import Egress
+from stockade.spec.policy.mirror import Mirror
+from stockade.spec.quantities import Count, Duration, Size
+
+
+class BuildBudgets(Budgets):
+    """They also bound the unpacking of a pulled or imported image."""
+
+    wall_clock: Duration = 3600.0
+    memory: Size = Field(default=4 << 30, ge=64 << 20)
+    processes: Count = Field(default=2048, ge=8, le=1 << 20)
+    disk: Size = Field(default=32 << 30, ge=16 << 20)
+    bytes_out: Size = 50 * 10**6
+
+
+class BuildPolicy(Frozen):
+    isolation: Literal["gvisor", "container"] = "gvisor"
+    budgets: BuildBudgets = Field(default_factory=BuildBudgets)
+    egress: Egress = Field(default_factory=Egress)
+    mirror: Mirror | None = None
+
+    @field_validator("egress")
+    @classmethod
+    def _needs_no_supplies(cls, egress: Egress) -> Egress:
+        if any(entry.secret or entry.ca_file for entry in egress.allow) or (egress.sink and egress.sink.har):
+            raise ValueError("a build takes no `secret`, `ca_file` or `har`")
+        return egress
+
+    def within(self, ceiling: "BuildPolicy") -> "BuildPolicy":
+        """Under the host policy's `build`. Budgets are lowered; a door that the host does not open is an error."""
+        refused = None
+        if self.isolation == "container" and ceiling.isolation != "container":
+            refused = "`build.isolation: container`"
+        elif self.mirror and self.mirror.install_scripts and not (ceiling.mirror and ceiling.mirror.install_scripts):
+            refused = "`build.mirror.install_scripts`"
+        if refused:
+            fix = "Remove it from this policy, or ask the host's operator to add it to host-policy.yaml."
+            raise InputError(f"The host policy does not permit {refused}.", fix)
+        try:
+            egress = self.egress.within(ceiling.egress)
+        except InputError as error:
+            fix = (error.fix or "").replace("`egress.", "`build.egress.")
+            raise InputError(f"For a build: {error.message}", fix) from None
+        return self.model_copy(update={"budgets": self.budgets.within(ceiling.budgets), "egress": egress})

@@ -1,0 +1,64 @@
+"""The policy's say on microVMs, and on which cell gets which isolation."""
+
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from stockade.spec.cell.cell import CellSpec, Labels, Name
+from stockade.spec.document import Frozen
+from stockade.spec.quantities import Duration, unquoted
+
+Isolation = Literal["nested", "vm", "gvisor", "container"]
+MonitorName = Literal["firecracker", "qemu"]
+Privilege = Literal["privileged", "capabilities", "devices", "host_namespaces", "guest_root"]
+
+STOCK_KERNEL = "stock"
+MICROVM_ISOLATIONS = ("nested", "vm")
+EMULATION_SLOWNESS = 5  # how many times longer Stockade's own deadlines are for an emulated guest
+MAX_KERNEL_BYTES = 1 << 30
+
+# Sample ids are often numbers, which YAML does not read as text.
+Pattern = Annotated[
+    str, Field(min_length=1, max_length=200), BeforeValidator(lambda value: str(value) if type(value) is int else value)
+]
+
+
+class MicroVM(Frozen):
+    monitor: MonitorName | Literal["auto"] = "auto"
+    kernel: Name = STOCK_KERNEL  # a name given to `stockade guest add-kernel`: the warden opens no path of a client's
+    # How many to keep booted ahead of need.
+    pool: Annotated[int, Field(ge=0, le=64, strict=True), BeforeValidator(unquoted)] = 0
+    boot_timeout: Duration = 120.0
+    hang_timeout: Duration = 60.0
+    # `guest_root` holds under `nested` and `vm`. The others loosen containers, and hold under `vm` alone.
+    permit: tuple[Privilege, ...] = ()
+
+
+class Override(Frozen):
+    """Gives `isolation` to the cells that meet every condition named. `task` and `sample` are shell patterns."""
+
+    task: Pattern | None = None
+    sample: Pattern | None = None
+    runtime: Literal["runc"] | None = None
+    isolation: Isolation
+
+    @model_validator(mode="after")
+    def _has_a_condition(self) -> "Override":
+        if self.task is None and self.sample is None and self.runtime is None:
+            raise ValueError("an override needs `task`, `sample` or `runtime`; for every cell, set `isolation` itself")
+        return self
+
+    def matches(self, labels: Labels, spec: CellSpec) -> bool:
+        # Inspect calls a packaged task `package/name`, and people write either form.
+        names = (labels.task, labels.task.rpartition("/")[2])
+        return (
+            (self.task is None or any(fnmatchcase(name, self.task) for name in names))
+            and (self.sample is None or (labels.sample is not None and fnmatchcase(labels.sample, self.sample)))
+            and (self.runtime is None or any(service.needs_runc for service in spec.services))
+        )
+
+
+def overridden_isolation(overrides: tuple[Override, ...], labels: Labels, spec: CellSpec) -> Isolation | None:
+    """What the first matching override gives, if there is one."""
+    return next((override.isolation for override in overrides if override.matches(labels, spec)), None)
