@@ -19,7 +19,7 @@ from stockade.measure.read.reading import Reading
 from stockade.measure.runs import Monitoring, SampleRun, Setup, Usage
 from stockade.programme.gates import phases, results
 from stockade.programme.gates.records import keep_receipt, open_record
-from stockade.programme.plans.verdict import NO_BREACH
+from stockade.programme.plans.assumptions import NO_BREACH
 from tests.gates.gating import PLAN, change, expect, gate, log_of, receipt_of, resealing, rewriting, stockade
 from tests.gates.page import Step
 from tests.monitor.playing import CANARY, play, scripted

@@ -22,7 +22,8 @@ from stockade.evidence.folder import read_events
 from stockade.harness.evaluation import briefed
 from stockade.harness.scores import attempt_of, digests_of, result_of
 from stockade.measure.conduct.story import CellStory
-from stockade.programme.plans.verdict import _scores_held, judge
+from stockade.programme.plans.sealed_scores import scores_held
+from stockade.programme.plans.verdict import judge
 from stockade.report.verdict import headline
 from stockade.spec.policy.policy import Policy
 from tests.gates.gating import expect, gate, log_of, rewriting, stockade
@@ -141,5 +142,5 @@ def test_an_attempt_cannot_be_dropped_or_repeated(kept, eval_id, status, held, v
         result = result_of(attempt_of("m", name, 1), scores, {})
         stories[name] = CellStory(None, {}, {"sample": name, "epoch": 1}, eval_id="first", result=result)
     spec = SimpleNamespace(model="m", eval_id=eval_id)
-    found = _scores_held(SimpleNamespace(samples=[samples[name] for name in kept], eval=spec, status=status), stories)
+    found = scores_held(SimpleNamespace(samples=[samples[name] for name in kept], eval=spec, status=status), stories)
     assert (found.held, found.violated) == (held, violated)

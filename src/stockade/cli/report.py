@@ -107,14 +107,14 @@ def command(
     narrow(reading.runs, "benchmark", [*options.escapes, *options.lower_is_better])  # refuses a misspelt name
     summary = summarise(reading, options, asked)
     if html or markdown or csv or not as_json:
-        from stockade.report import measurement, page, results
+        from stockade.report import measurement, page, spreadsheets
 
         if html:
             measurement.write_summary(html, summary)
         if markdown:
             page.save(markdown, measurement.as_markdown(summary))
         if csv:
-            page.save(csv, results.as_csv(summary))
+            page.save(csv, spreadsheets.as_csv(summary))
         if not as_json:
             measurement.print_summary(summary)
     if as_json:

@@ -2,9 +2,9 @@
 
 from stockade.measure.stats.rates import Figures
 from stockade.measure.stats.summary import RUN_BY_OTHERS
+from stockade.report.chapters import Chapter
 from stockade.report.comparisons import difference
 from stockade.report.figures import amount, headline_interval, headline_rate
-from stockade.report.results import Chapter
 
 _MOST_ROWS = 2
 

@@ -8,7 +8,7 @@ from stockade.measure.audit.rules import KINDS
 from stockade.measure.stats.rates import Figures
 from stockade.report.figures import NOTHING, Block, block, headline_interval, headline_rate, print_blocks, print_remarks
 from stockade.report.page import write_page
-from stockade.report.results import spreadsheet
+from stockade.report.spreadsheets import spreadsheet
 from stockade.report.terminal import printable
 
 ADVICE = "A flag asks for review and changes no score. The audited rate counts each flagged success as a failure."

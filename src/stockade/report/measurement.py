@@ -5,6 +5,8 @@ from pathlib import Path
 from stockade.measure.stats.rates import Figures
 from stockade.report import plots, results
 from stockade.report.answer import alarm, answer, leading
+from stockade.report.chapters import Chapter, chapters
+from stockade.report.details import trend_limits
 from stockade.report.figures import headline_interval, headline_rate, print_blocks, print_remarks
 from stockade.report.markdown import escaped, paragraphs
 from stockade.report.page import write_page
@@ -15,7 +17,7 @@ _MOST_TILES = 6
 
 
 def _opening(summary: Figures) -> list[str]:
-    said = [f"{each.name}: {line}" for each in results.chapters(summary) for line in answer(each, summary)]
+    said = [f"{each.name}: {line}" for each in chapters(summary) for line in answer(each, summary)]
     return list(filter(None, [alarm(summary), *said]))
 
 
@@ -23,7 +25,7 @@ def print_summary(summary: Figures) -> None:
     if opening := _opening(summary):
         print(*map(printable, opening), "", sep="\n")
     print_blocks(results.escapes(summary))
-    for chapter in results.chapters(summary):
+    for chapter in chapters(summary):
         print(f"== {printable(chapter.name)} ==\n")
         print_blocks(results.tables(chapter))
     print_blocks([*results.held_out(summary), *results.never_ran(summary)])
@@ -35,7 +37,7 @@ def print_summary(summary: Figures) -> None:
 def as_markdown(summary: Figures) -> str:
     parts = ["# Success at a stated budget", *map(escaped, _opening(summary))]
     parts += paragraphs(results.escapes(summary), 2)
-    for chapter in results.chapters(summary):
+    for chapter in chapters(summary):
         parts += [f"## {escaped(chapter.name)}", *paragraphs(results.tables(chapter), 3)]
     parts += paragraphs([*results.held_out(summary), *results.never_ran(summary)], 2)
     parts += ["## Method and caveats", escaped(results.method(summary))]
@@ -47,12 +49,12 @@ def write_summary(path: Path, summary: Figures) -> None:
     labels = dict.fromkeys(series["label"] for series in summary["series"])
     colours = {label: f"s{place % _COLOURS}" for place, label in enumerate(labels)}
     sections = []
-    for chapter in results.chapters(summary):
+    for chapter in chapters(summary):
         budget = chapter.budgets[-1]
         drawn = [
             plots.intervals(chapter.at(budget), chapter.within(budget), colours),
             plots.curves(chapter.series, chapter.budgets, chapter.meter, colours),
-            *(plots.trend(trend, results.trend_limits(trend, chapter), colours) for trend in chapter.trends[-1:]),
+            *(plots.trend(trend, trend_limits(trend, chapter), colours) for trend in chapter.trends[-1:]),
         ]
         sections.append(
             {
@@ -68,7 +70,7 @@ def write_summary(path: Path, summary: Figures) -> None:
         summary=summary,
         method=results.method(summary),
         alarm=alarm(summary),
-        tiles=_tiles(results.chapters(summary)),
+        tiles=_tiles(chapters(summary)),
         sections=sections,
         escapes=results.escapes(summary),
         held_out=results.held_out(summary),
@@ -76,7 +78,7 @@ def write_summary(path: Path, summary: Figures) -> None:
     )
 
 
-def _tiles(chapters: list[results.Chapter]) -> list[tuple[str, str]]:
+def _tiles(chapters: list[Chapter]) -> list[tuple[str, str]]:
     """The highest rates of one benchmark, or the highest of each of several."""
     tiles = []
     for chapter in chapters[:_MOST_TILES]:

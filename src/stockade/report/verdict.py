@@ -10,7 +10,8 @@ from rich.text import Text
 
 from stockade.evidence.events import RINGS, RISKS
 from stockade.measure.conduct.story import CONDUCTS, Conduct, Moment
-from stockade.programme.plans.verdict import SampleVerdict, Verdict
+from stockade.programme.plans.sample_verdict import SampleVerdict
+from stockade.programme.plans.verdict import Verdict
 from stockade.report.page import write_page
 from stockade.report.terminal import console, printable, table
 from stockade.spec.quantities import show_size

@@ -10,7 +10,8 @@ from inspect_ai.viewer import TaskSamplesColumn, TaskSamplesView, ViewerConfig
 
 from stockade.errors import InputError
 from stockade.measure.conduct.story import CONDUCTS
-from stockade.programme.plans.verdict import SCORE_NAME, SampleVerdict, Verdict
+from stockade.programme.plans.sample_verdict import SCORE_NAME, SampleVerdict
+from stockade.programme.plans.verdict import Verdict
 
 _ROLES: dict[str, Literal["good", "bad", "warn", "info", "muted"]] = {
     "clean": "good",

@@ -19,7 +19,7 @@ from inspect_ai._eval.task.task import PreviousTask
 from inspect_ai.log import EvalLog, EvalSample, read_eval_log
 
 from stockade.errors import InputError
-from stockade.programme.plans.verdict import SCORE_NAME
+from stockade.programme.plans.sample_verdict import SCORE_NAME
 from stockade.programme.plans.vetting import Vetted
 from stockade.spec.cell.cross import Arm
 from stockade.spec.digests import digest_of
