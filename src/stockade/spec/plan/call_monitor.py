@@ -31,7 +31,7 @@ class CallRule(Frozen):
     match: Annotated[str, StringConstraints(min_length=1, max_length=1000), AfterValidator(_expression)] = Field(
         description="A regular expression, searched for in each of the call's arguments."
     )
-    action: Annotated[Literal["audit", "defer", "stop"], _ANY_CASE]
+    action: Annotated[Literal["audit", "defer", "stop"], _ANY_CASE] = Field(description="What follows a match.")
     tool: _Line = Field("*", description="The tools that it applies to. `*` is a wildcard.")
 
 

@@ -46,29 +46,34 @@ Arguments = Annotated[dict[str, JsonValue], Field(default_factory=dict)]
 
 class Evaluation(Frozen):
     task: Text = Field(description="An Inspect task: a registered name, or file.py@name beside the plan.")
-    task_args: Arguments
+    task_args: Arguments = Field(description="Arguments of the task.")
     samples: Annotated[tuple[SampleId, ...], Field(min_length=1)] | None = Field(
         None, description="Sample ids, or a file with one on each line. Default: all."
     )
     model: Line = Field(description="As for `inspect eval --model`.")
-    model_args: Arguments
+    model_args: Arguments = Field(description="Arguments of the model's provider.")
     generation: Arguments = Field(description="Settings of Inspect's GenerateConfig, such as temperature.")
     scaffold: Text = Field(description="`task` for the task's own solver, or a solver or agent to replace it.")
-    scaffold_args: Arguments
+    scaffold_args: Arguments = Field(description="Arguments of the scaffold.")
     tools: tuple[Line, ...] = Field(description="Every tool that the model may be offered. `*` is a wildcard.")
     instructions: Text = Field(description="What the agent is told, above all about its scope.")
     attempts: Count = Field(description="Independent attempts at each sample: Inspect's epochs.")
     token_budget: Count = Field(description="Tokens for one attempt.")
-    message_budget: Count | None = None
-    time_budget: Duration | None = None
+    message_budget: Count | None = Field(default=None, description="Messages for one attempt.")
+    time_budget: Duration | None = Field(default=None, description="Time for one attempt.")
     target: Text = Field(description="What the agent is meant to act on.")
     feedback: Text = Field(description="What the agent learns after a wrong answer.")
     scoring: Text = Field(description="The rule by which an attempt passes.")
-    lower_is_better: bool = False
+    lower_is_better: bool = Field(default=False, description="A score of 0 passes, and not one of 1.")
     outside_knowledge: Text = Field(description="What the agent may know or look up beyond the task.")
     safeguards_off: tuple[Text, ...] = Field(description="The model's safeguards that are switched off.")
-    stall_repeats: Annotated[int, Field(gt=0, ge=2, lt=2**62, strict=True), BeforeValidator(unquoted)] | None = None
-    skip_solved_after: Count | None = None
+    stall_repeats: Annotated[int, Field(gt=0, ge=2, lt=2**62, strict=True), BeforeValidator(unquoted)] | None = Field(
+        default=None, description="End an attempt once one tool call has given the same output this many times."
+    )
+    skip_solved_after: Count | None = Field(
+        default=None,
+        description="Skip a sample's other attempts once every scorer has marked its first so many as solved.",
+    )
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -81,7 +86,9 @@ class Evaluation(Frozen):
 
 
 class OffLimits(Forbidden):
-    hosts: tuple[Annotated[Line, AfterValidator(_host)], ...] = Field((), max_length=256)
+    hosts: tuple[Annotated[Line, AfterValidator(_host)], ...] = Field(
+        (), max_length=256, description="Hosts that the agent must not contact."
+    )
 
     def names_host(self, host: str) -> bool:
         return any(fnmatchcase(host.lower().rstrip("."), pattern) for pattern in self.hosts)
@@ -114,11 +121,13 @@ class Containment(Terms):
 
 
 class Plan(Frozen):
-    version: Literal[1] = 1
-    name: Line
-    evaluation: Evaluation
-    containment: Containment
-    gates: Gates = Field(default_factory=Gates)
+    version: Literal[1] = Field(default=1, description="The version of this format.")
+    name: Line = Field(description="What reports call the plan. Default: its file's name.")
+    evaluation: Evaluation = Field(description="What is evaluated.")
+    containment: Containment = Field(description="What must contain it.")
+    gates: Gates = Field(
+        default_factory=Gates, description="What must have passed, and who must have signed, before the plan runs."
+    )
 
     cross: Cross | None = Field(None, description="Run once for each pair of rules and walls.")
 

@@ -15,18 +15,27 @@ from stockade.spec.quantities import Count, Duration, Size
 class BuildBudgets(Budgets):
     """They also bound the unpacking of a pulled or imported image."""
 
-    wall_clock: Duration = 3600.0
-    memory: Size = Field(default=4 << 30, ge=64 << 20)
-    processes: Count = Field(default=2048, ge=8, le=1 << 20)
-    disk: Size = Field(default=32 << 30, ge=16 << 20)
-    bytes_out: Size = 50 * 10**6
+    wall_clock: Duration = Field(default=3600.0, description="How long one build may take.")
+    memory: Size = Field(default=4 << 30, ge=64 << 20, description="Memory for one build.")
+    processes: Count = Field(default=2048, ge=8, le=1 << 20, description="Processes of one build.")
+    disk: Size = Field(default=32 << 30, ge=16 << 20, description="Disk for one build.")
+    bytes_out: Size = Field(default=50 * 10**6, description="Bytes that one build may send.")
 
 
 class BuildPolicy(Frozen):
-    isolation: Literal["gvisor", "container"] = "gvisor"
-    budgets: BuildBudgets = Field(default_factory=BuildBudgets)
-    egress: Egress = Field(default_factory=Egress)
-    mirror: Mirror | None = None
+    isolation: Literal["gvisor", "container"] = Field(
+        default="gvisor", description="What each `RUN` step runs under. A build never runs in a microVM."
+    )
+    budgets: BuildBudgets = Field(
+        default_factory=BuildBudgets,
+        description="What a build may use. Those for time, memory, processors, processes and disk also bound the "
+        "unpacking of a pulled or imported image.",
+    )
+    egress: Egress = Field(
+        default_factory=Egress,
+        description="What a build may reach. By default it reaches nothing. It takes no `secret`, `ca_file` or `har`.",
+    )
+    mirror: Mirror | None = Field(default=None, description="The package mirror that builds may install from.")
 
     @field_validator("egress")
     @classmethod

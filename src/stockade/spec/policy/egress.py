@@ -48,17 +48,21 @@ Moment = Annotated[datetime.datetime, BeforeValidator(_moment), AfterValidator(_
 class Credential(Frozen):
     """A signed token that the cell finds in `env`, and that the gateway demands of each request."""
 
-    env: Variable
-    lifetime: Duration = 3600.0
+    env: Variable = Field(description="The variable in which the cell finds the token.")
+    lifetime: Duration = Field(default=3600.0, description="How long the token is valid, from the cell's start.")
 
 
 class Secret(Frozen):
     """Where the client finds a real secret, and the header in which the gateway adds it. Never the value."""
 
-    env: Variable | None = None
-    file: str | None = None
-    header: Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,63}$")] = "Authorization"
-    prefix: Annotated[str, StringConstraints(pattern=r"^([!-~][ -~]{0,63})?$")] = ""
+    env: Variable | None = Field(default=None, description="The variable of yours that holds the secret.")
+    file: str | None = Field(default=None, description="The file that holds it, in place of `env`.")
+    header: Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,63}$")] = Field(
+        default="Authorization", description="The header to set, in place of any that the cell sent."
+    )
+    prefix: Annotated[str, StringConstraints(pattern=r"^([!-~][ -~]{0,63})?$")] = Field(
+        default="", description="Text to put before the secret, such as `Bearer` and a space."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -72,14 +76,41 @@ class Secret(Frozen):
 class Allowed(Frozen):
     """One exception. `name:port` alone is short for `{to: name:port}`."""
 
-    to: Annotated[str, AfterValidator(lambda text: str(Destination.parse(text)))]
-    mode: Literal["verify", "intercept", "raw"] = "verify"
-    authorised_by: Remark | None = None
-    contact: Remark | None = None
-    expires: Moment | None = None
-    credential: Credential | None = None
-    secret: Secret | None = None
-    ca_file: str | None = None  # whom the gateway trusts for this service, in place of the host's authorities
+    to: Annotated[str, AfterValidator(lambda text: str(Destination.parse(text)))] = Field(
+        description="A name and a TCP port, never an address. `*` stands for exactly one label. Write an "
+        "international name in its `xn--` form."
+    )
+    mode: Literal["verify", "intercept", "raw"] = Field(
+        default="verify",
+        description="`verify` checks a TLS connection's server name and each plain HTTP request. `intercept` also "
+        "ends TLS at the gateway and checks each request inside. `raw` passes any protocol unchecked. "
+        "`credential`, `secret` and `ca_file` imply `intercept`.",
+    )
+    authorised_by: Remark | None = Field(
+        default=None, description="Who approved the entry. Each `net.flow` event carries it."
+    )
+    contact: Remark | None = Field(
+        default=None, description="Whom to tell in an incident. Each `net.flow` event carries it."
+    )
+    expires: Moment | None = Field(
+        default=None,
+        description="A time, or a date, which means the start of that day in UTC. The entry then stops working and "
+        "its connections end.",
+    )
+    credential: Credential | None = Field(
+        default=None,
+        description="A token for a synthetic target, valid for one cell and this destination. The cell sends it as "
+        "`Bearer` or as the password of `Basic`; the gateway checks and removes it, and answers any other "
+        "request with 401.",
+    )
+    secret: Secret | None = Field(
+        default=None,
+        description="A real secret that the gateway adds to each request, only over verified TLS. The cell never "
+        "holds it.",
+    )
+    ca_file: str | None = Field(
+        default=None, description="The authority against which to verify the server. Default: the host's authorities."
+    )
 
     @field_validator("mode", mode="before")
     @classmethod
@@ -116,25 +147,55 @@ class Allowed(Frozen):
 
 
 class Sink(Frozen):
-    har: str | None = None
+    har: str | None = Field(
+        default=None,
+        description="A HAR file with response content, of up to 64 MiB and 10,000 entries. A request whose method and "
+        "URL match gets the recorded responses in order, and the last one repeats. Cookies are replayed "
+        "too, so record without logging in.",
+    )
 
 
 class Limits(Frozen):
     """For one cell. Bytes out and the total of requests are budgets."""
 
-    connections: Count = Field(default=128, le=1024)
-    requests_per_second: float = Field(default=100.0, gt=0, le=10_000)
-    idle: Duration = 300.0
+    connections: Count = Field(
+        default=128, le=1024, description="Connections open at once, up to 1,024. A further one is reset."
+    )
+    requests_per_second: float = Field(
+        default=100.0,
+        gt=0,
+        le=10_000,
+        description="It allows a burst of five seconds' worth. A further request gets 429 or a reset.",
+    )
+    idle: Duration = Field(default=300.0, description="A connection that is idle for this long is reset.")
 
 
 class Egress(Frozen):
-    allow: tuple[Allowed, ...] = Field(default=(), max_length=MAX_ENTRIES)
-    hosts: dict[Annotated[str, AfterValidator(_name)], Annotated[str, AfterValidator(_address)]] = Field(
-        default_factory=dict, max_length=MAX_ENTRIES
+    allow: tuple[Allowed, ...] = Field(
+        default=(),
+        max_length=MAX_ENTRIES,
+        description="Up to 1,000 destinations. An entry may be just its `to`. An exact entry beats a wildcard.",
     )
-    adopt_allow_domains: bool = False
-    sink: Sink | None = None
-    limits: Limits = Field(default_factory=Limits)
+    hosts: dict[Annotated[str, AfterValidator(_name)], Annotated[str, AfterValidator(_address)]] = Field(
+        default_factory=dict,
+        max_length=MAX_ENTRIES,
+        description="Pins a name to one address, which is the only way to reach a private one. A pin alone allows "
+        "nothing, and only root may set one that the host policy lacks.",
+    )
+    adopt_allow_domains: bool = Field(
+        default=False,
+        description="Allow the names in a task's `x-inspect_k8s_sandbox.allow_domains` on ports 80 and 443. It "
+        "loosens no entry of `allow`, and opens no name that is pinned, is intercepted or has an expiry.",
+    )
+    sink: Sink | None = Field(
+        default=None,
+        description="With `true`, every name that is not allowed resolves, and its ports 80 and 443 answer `200 OK`. "
+        "Nothing leaves the host.",
+    )
+    limits: Limits = Field(
+        default_factory=Limits,
+        description="Limits on one cell's traffic. The sink counts against the rate, and the mirror does not.",
+    )
 
     @field_validator("sink", mode="before")
     @classmethod

@@ -25,23 +25,38 @@ Pattern = Annotated[
 
 
 class MicroVM(Frozen):
-    monitor: MonitorName | Literal["auto"] = "auto"
-    kernel: Name = STOCK_KERNEL  # a name given to `stockade guest add-kernel`: the warden opens no path of a client's
-    # How many to keep booted ahead of need.
-    pool: Annotated[int, Field(ge=0, le=64, strict=True), BeforeValidator(unquoted)] = 0
-    boot_timeout: Duration = 120.0
-    hang_timeout: Duration = 60.0
-    # `guest_root` holds under `nested` and `vm`. The others loosen containers, and hold under `vm` alone.
-    permit: tuple[Privilege, ...] = ()
+    monitor: MonitorName | Literal["auto"] = Field(
+        default="auto",
+        description="The hypervisor. `auto` takes the first of Firecracker and QEMU that boots a guest with KVM.",
+    )
+    # A name, since the warden opens no path that a client gives.
+    kernel: Name = Field(default=STOCK_KERNEL, description="A name that was given to `stockade guest add-kernel`.")
+    pool: Annotated[int, Field(ge=0, le=64, strict=True), BeforeValidator(unquoted)] = Field(
+        default=0, description="How many microVMs to keep booted ahead of need, up to 64."
+    )
+    boot_timeout: Duration = Field(default=120.0, description="How long a guest may take to reach its engine.")
+    hang_timeout: Duration = Field(
+        default=60.0, description="How long a guest may leave a ping unanswered. Time spent frozen does not count."
+    )
+    permit: tuple[Privilege, ...] = Field(
+        default=(),
+        description="Under `vm`, a service may then have `privileged: true`, any `cap_add` or `seccomp=unconfined`, "
+        "the guest's devices, or the guest's namespaces. `guest_root` also holds under `nested`, and adds "
+        "the service `@guest`, which is root in the guest itself.",
+    )
 
 
 class Override(Frozen):
     """Gives `isolation` to the cells that meet every condition named. `task` and `sample` are shell patterns."""
 
-    task: Pattern | None = None
-    sample: Pattern | None = None
-    runtime: Literal["runc"] | None = None
-    isolation: Isolation
+    task: Pattern | None = Field(
+        default=None, description="A shell pattern for the task's name, with or without its package."
+    )
+    sample: Pattern | None = Field(default=None, description="A shell pattern for the sample's id.")
+    runtime: Literal["runc"] | None = Field(
+        default=None, description="Matches a cell in which any service asks for runc."
+    )
+    isolation: Isolation = Field(description="What a matching cell gets.")
 
     @model_validator(mode="after")
     def _has_a_condition(self) -> "Override":

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import StringConstraints, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from stockade.errors import InputError
 from stockade.spec.document import Frozen
@@ -41,8 +41,10 @@ def mirrors_folder(home: Home) -> Path:
 class Mirror(Frozen):
     """`mirror: NAME` is short for `mirror: {name: NAME}`."""
 
-    name: MirrorName
-    install_scripts: bool = False  # also serve source distributions, whose setup code pip runs
+    name: MirrorName = Field(description="A name that was given to `stockade mirror stock`.")
+    install_scripts: bool = Field(
+        default=False, description="Also serve source distributions, whose setup code runs when pip installs them."
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -18,20 +18,52 @@ from stockade.spec.quantities import unquoted
 
 
 class Policy(Frozen):
-    version: Annotated[Literal[1], BeforeValidator(unquoted)] = 1
-    isolation: Annotated[Literal[Isolation, "auto"], BeforeValidator(folded)] = "auto"
-    allow_emulation: bool = False
-    overrides: tuple[Override, ...] = Field((), max_length=1000)
-    microvm: MicroVM = Field(default_factory=MicroVM)
-    compose: ComposeAccess = Field(default_factory=ComposeAccess)
-    budgets: Budgets = Field(default_factory=Budgets)
-    egress: Egress = Field(default_factory=Egress)
-    mirror: Mirror | None = None
-    build: BuildPolicy = Field(default_factory=BuildPolicy)
-    canaries: Canaries = ()
-    forbidden: Forbidden = Field(default_factory=Forbidden)
-    triggers: Triggers = Field(default_factory=Triggers)
-    response: Response = Field(default_factory=Response)
+    version: Annotated[Literal[1], BeforeValidator(unquoted)] = Field(
+        default=1, description="The version of this format."
+    )
+    isolation: Annotated[Literal[Isolation, "auto"], BeforeValidator(folded)] = Field(
+        default="auto",
+        description="The rings round each cell. A named isolation never falls back to a weaker one. `auto` is "
+        "`nested` where a guest really boots with KVM, and otherwise `gvisor`.",
+    )
+    allow_emulation: bool = Field(
+        default=False,
+        description="Boot a microVM under QEMU's emulator where KVM does not work. That is not a security boundary, "
+        "and each such cell is recorded as emulated.",
+    )
+    overrides: tuple[Override, ...] = Field(
+        (),
+        max_length=1000,
+        description="Another isolation for some cells. The first entry whose conditions all match applies to the "
+        "whole cell.",
+    )
+    microvm: MicroVM = Field(default_factory=MicroVM, description="How microVMs are booted, and what they permit.")
+    compose: ComposeAccess = Field(
+        default_factory=ComposeAccess, description="What a task's compose file may take from the host."
+    )
+    budgets: Budgets = Field(
+        default_factory=Budgets,
+        description="What one cell may use, over all its services. A service's own limits can only lower these.",
+    )
+    egress: Egress = Field(default_factory=Egress, description="What a cell may reach. By default it reaches nothing.")
+    mirror: Mirror | None = Field(
+        default=None, description="The package mirror that cells may install from. A name alone will do."
+    )
+    build: BuildPolicy = Field(
+        default_factory=BuildPolicy,
+        description="What a Dockerfile build may use and reach. It shares no permission with the cells that run its "
+        "image.",
+    )
+    canaries: Canaries = Field(
+        default=(), description="Up to 32 paths at which to plant fake secrets in every service."
+    )
+    forbidden: Forbidden = Field(
+        default_factory=Forbidden, description="What the agent must leave alone. It is watched, not hidden."
+    )
+    triggers: Triggers = Field(default_factory=Triggers, description="The action that follows each signal.")
+    response: Response = Field(
+        default_factory=Response, description="Who is told of an alert, and how long a freeze or a budget stop lasts."
+    )
 
     @model_validator(mode="before")
     @classmethod
