@@ -73,7 +73,7 @@ def new_connection(world, cell, port):
 
 async def attaching(world, run):
     """All that the gateway does while a cell starts. The engine starts meanwhile, so this is an upper bound."""
-    async with world.ledger.site("a benchmark") as site, contextlib.AsyncExitStack() as stack:
+    async with world.ledger.allocation("a benchmark") as site, contextlib.AsyncExitStack() as stack:
         outer = new_network()
         stack.callback(os.close, outer)
         began = time.perf_counter()

@@ -242,8 +242,8 @@ for attempt in (
 @pytest.mark.parametrize("network", [False, True], ids=["gateway", "dialler"])
 def test_only_the_diallers_jail_can_use_a_socket_of_the_hosts_network(world, network):
     async def look():
-        async with world.ledger.site("a jail") as site:
-            seccomp = jail.memory_file(jail.system_call_filter(network=network))
+        async with world.ledger.allocation("a jail") as site:
+            seccomp = await jail.filter_file(site, network=network)
             with socket.socket() as passed, open(seccomp):
                 command = [*jail.python_argv("")[:-1], _LOOK_AROUND, str(passed.fileno()), PUBLIC, str(world.folder)]
                 process = await site.spawn(

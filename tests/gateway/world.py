@@ -138,7 +138,7 @@ class PlainCell:
         ip(self.inner, f"address add {INTERNAL}/32 dev lo")
 
     async def start(self, run, allow_domains):
-        self.site = await self.stack.enter_async_context(self.world.ledger.site("a test"))
+        self.site = await self.stack.enter_async_context(self.world.ledger.allocation("a test"))
         self.gateway = await self.stack.enter_async_context(
             attach(
                 self.site,

@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mappi
 from pathlib import Path
 
 from stockade.cell.allocation import Allocation
-from stockade.cell.network.gateway_jail import jail_argv, memory_file, python_argv, system_call_filter
+from stockade.cell.network.gateway_jail import filter_file, jail_argv, python_argv
 from stockade.cell.network.gateway_run import RunState
 from stockade.cell.network.gateway_sockets import Sockets, ruleset
 from stockade.engine.cgroups import Cgroup
@@ -27,6 +27,7 @@ from stockade.gateway.reporter import MAX_EVENT_BYTES
 from stockade.gateway.rules import MIRROR_ROOT, TRUSTED_AUTHORITIES, WEB_PORTS, Rule, Settings
 from stockade.spec.names import Destination
 from stockade.spec.policy import mirror
+from stockade.tools.seccomp import memory_file
 from stockade.tools.tree import host_authorities
 
 __all__ = ["Gateway", "RunState", "attach"]
@@ -197,7 +198,9 @@ class Gateway:
         with theirs:
             rules = [{"to": rule.to, "expires": rule.expires} for rule in self._rules]
             settings = {"rules": rules, "hosts": self._run.egress.hosts, "requests": theirs.fileno()}
-            await self._spawn("dialler", settings, [theirs.fileno()], {})
+            process = await self._spawn("dialler", settings, [theirs.fileno()], {})
+        if "close" in self._orders:  # meanwhile, when there was no dialler to kill
+            process.kill()
         return ours
 
     async def _spawn(
@@ -205,7 +208,8 @@ class Gateway:
     ) -> asyncio.subprocess.Process:
         network = name == "dialler"
         self._cgroups[name] = cgroup = self._allocation.cgroup.child(name, memory=MEMORY_BYTES, processes=64, cpus=1)
-        seccomp, given = memory_file(system_call_filter(network=network)), memory_file(json.dumps(settings).encode())
+        seccomp = await filter_file(self._allocation, network=network)
+        given = memory_file(json.dumps(settings).encode())
         try:
             return await self._allocation.spawn(
                 jail_argv(self._allocation, seccomp, network=network, read_only=files)

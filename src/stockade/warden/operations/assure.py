@@ -40,7 +40,7 @@ async def stand(warden: Warden, call: Call) -> Message:
     program = Path(file.name)
     program.chmod(0o555)
     network = asked.position == "dialler"
-    seccomp = gateway_jail.memory_file(gateway_jail.system_call_filter(network=network))
+    seccomp = await gateway_jail.filter_file(allocation, network=network)
     try:
         if asked.position == "monitor":
             argv, inherited = hypervisor_jail.jail_argv(allocation, [_PROGRAM], {_PROGRAM: program}), []
