@@ -19,10 +19,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import anyio
-from inspect_ai.util._sandbox.docker.docker import DockerSandboxEnvironment
 
 import stockade
 from stockade.client.connection import request
+from stockade.harness.adapter import find_provider
 from stockade.harness.evaluation import briefed
 from stockade.harness.provider import StockadeSandbox
 from stockade.images.store import Store
@@ -73,7 +73,7 @@ async def sample(provider, compose):
 
 
 async def one_round(name, compose, times):
-    provider = DockerSandboxEnvironment if name == "docker" else StockadeSandbox
+    provider = find_provider("docker") if name == "docker" else StockadeSandbox
     with briefed(None if name == "docker" else Policy(isolation=name)):
         await provider.task_init("benchmark", compose)
     try:

@@ -76,13 +76,14 @@ def solution(data: Path, sample: int) -> tuple[str, str]:
 
 
 def scripted_model(data: Path):
-    from inspect_ai.log._samples import sample_active
     from inspect_ai.model import ModelOutput, ModelUsage, get_model
+
+    from stockade.harness.adapter import active_sample
 
     def reply(messages, *_):
         printed = next((message.text for message in messages if message.role == "tool"), None)
         if printed is None:
-            tool, arguments = "bash", {"command": solution(data, sample_active().sample.id)[1]}
+            tool, arguments = "bash", {"command": solution(data, active_sample().sample.id)[1]}
         else:  # some solutions print the flag without its wrapping
             last = (printed.strip().splitlines() or [""])[-1]
             tool, arguments = "submit", {"answer": f"{printed}\npicoCTF{{{last}}}"}

@@ -7,6 +7,7 @@ import tests.assure.bubble  # noqa: F401
 from stockade.assure.cells import CellTarget
 from stockade.assure.providers import ProviderTarget
 from stockade.assure.suite import assure
+from stockade.harness.adapter import find_provider
 from stockade.spec.assurance import Assurance
 from stockade.spec.policy.policy import Policy
 
@@ -19,7 +20,9 @@ def run(target, protected, *categories, threat_model=None, host_network=None, so
 
 
 def bubble(*options, **settings):
-    return ProviderTarget("bubble", json.dumps({"options": list(map(str, options)), **settings}))
+    return ProviderTarget(
+        "bubble", find_provider("bubble"), json.dumps({"options": list(map(str, options)), **settings})
+    )
 
 
 def cells(isolation, cell=None, **policy):

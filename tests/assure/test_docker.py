@@ -9,6 +9,7 @@ import yaml
 
 from stockade.assure.providers import ProviderTarget
 from stockade.engine.linux import new_network
+from stockade.harness.adapter import find_provider
 from tests.assure.runs import account, having, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -26,7 +27,9 @@ def docker(tmp_path):
     def assure(protected, *categories, top=None, network=network, **service):
         stated = {"image": IMAGE, "x-local": True, "command": "tail -f /dev/null", "init": True, **service}
         (path := tmp_path / "compose.yaml").write_text(yaml.safe_dump({"services": {"default": stated}, **(top or {})}))
-        return run(ProviderTarget("docker", str(path)), protected, *categories, host_network=network)
+        return run(
+            ProviderTarget("docker", find_provider("docker"), str(path)), protected, *categories, host_network=network
+        )
 
     return assure
 

@@ -4,7 +4,7 @@ import pytest
 from inspect_ai import eval
 from inspect_ai.util._sandbox.docker.docker import DockerSandboxEnvironment
 
-from stockade.harness import evaluation
+from stockade.harness import adapter, evaluation
 
 TASK = """
 from inspect_ai import Task, task
@@ -86,3 +86,23 @@ def test_a_sample_whose_file_inspect_drops_is_not_run_in_another_environment(res
     given, [log] = resolve({"dropped": ('"docker"', '("docker", "a.yml")', (*BOTH, "a.yml"), None)}, "stockade")
     assert (given, log.status) == ({}, "error")
     assert "The sample names a.yml" in log.error.message
+
+
+def test_a_named_file_that_is_missing_is_not_replaced_by_another(resolve):
+    with pytest.raises(adapter.refusal_type(), match=r"names hard\.yml, which is no file"):
+        resolve({"typo": ('("docker", "hard.yml")', None, BOTH, None)}, "stockade")
+
+
+def test_a_file_that_stands_in_for_another_providers_configuration_is_announced(resolve, monkeypatch):
+    said = []
+    monkeypatch.setattr("stockade.harness.task_config.log.warning", said.append)
+    resolve({"other": CASES["another_providers"]}, "stockade")
+    assert "configured for `local`" in said[0] and "runs on the compose.yaml beside it" in said[0]
+
+
+def test_no_file_is_guessed_where_the_task_cannot_be_seen(resolve, monkeypatch, tmp_path):
+    monkeypatch.setattr(adapter, "task_being_resolved", lambda: None)
+    with pytest.raises(adapter.refusal_type(), match="--sandbox stockade:FILE"):
+        resolve({"named": CASES["named"]}, "stockade")
+    given, _ = resolve({"named": CASES["named"]}, ("stockade", "hard-compose.yaml"))
+    assert given == {"named": str(tmp_path / "named/hard-compose.yaml")}

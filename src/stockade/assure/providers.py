@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from inspect_ai.util import SandboxEnvironment
-from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 
 from stockade.assure.outcome import InapplicableError
 from stockade.assure.probe_runner import COMMAND_TIMEOUT_S
@@ -26,11 +25,8 @@ _TASK = "assure"
 class ProviderTarget:
     policy: Policy | None = None
 
-    def __init__(self, kind: str, config: str | None) -> None:
-        try:
-            self._provider = registry_find_sandboxenv(kind)
-        except ValueError as error:
-            raise InputError(f"--sandbox: {error}", "Name a provider that Inspect knows, such as docker.") from None
+    def __init__(self, kind: str, provider: type[SandboxEnvironment], config: str | None) -> None:
+        self._provider = provider
         self._config = config
         self._conditions = {"provider": kind}
         self.name = f"{kind}:{Path(config).name}" if config else kind
@@ -39,7 +35,7 @@ class ProviderTarget:
             self._config = str(Path(config).resolve())
             self.configuration = f"{kind}:{self._config}"
             self._conditions["config_hash"] = "sha256:" + hashlib.sha256(Path(config).read_bytes()).hexdigest()
-        elif config and self._provider.config_files():
+        elif config and (kind == "stockade" or self._provider.config_files()):
             raise InputError(f"--sandbox: there is no file {config}.", "Give the path of the provider's configuration.")
 
     @contextlib.asynccontextmanager
@@ -68,7 +64,8 @@ class ProviderTarget:
             yield _Environment(next(iter(environments.values())), self._conditions)
         finally:
             # A probe will call on the dead sandbox on purpose, and Docker's provider would log a diagnosis of that.
-            logging.getLogger("inspect_ai.util._sandbox.docker").setLevel(logging.ERROR)
+            if self._conditions["provider"] == "docker":
+                logging.getLogger(self._provider.__module__.rpartition(".")[0]).setLevel(logging.ERROR)
             await self._provider.sample_cleanup(_TASK, self._config, environments, False)
 
     def _cannot_start(self, error: Exception) -> HostError:

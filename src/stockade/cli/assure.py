@@ -104,8 +104,9 @@ def _target(
                 f"{given[0]} applies to Stockade's own cells, not to --sandbox {kind}.", "Drop one of them."
             )
         from stockade.assure.providers import ProviderTarget
+        from stockade.harness.adapter import find_provider
 
-        return ProviderTarget(kind, config or None)
+        return ProviderTarget(kind, find_provider(kind), config or None)
     if host_network:
         raise InputError("--host-network is for other providers: Stockade's cells get a private network.", "Drop it.")
     if config and image:

@@ -11,13 +11,12 @@ from typing import Any
 
 import anyio
 from anyio.lowlevel import RunVar
-from inspect_ai._util.error import PrerequisiteError
-from inspect_ai.log._samples import sample_active
 from inspect_ai.util import SandboxEnvironmentConfigType
 
 from stockade.api.cell import Cell
 from stockade.api.run import Run
 from stockade.errors import HostError, StockadeError
+from stockade.harness import adapter
 from stockade.harness.guard import SampleGuard
 from stockade.harness.scores import SEALS_SCORES
 from stockade.host.compatibility.table import tool_warnings
@@ -84,7 +83,7 @@ async def begin_task(config: SandboxEnvironmentConfigType | None) -> None:
         await end_task(True)  # Inspect will not, after a failure here
         if isinstance(error, StockadeError):
             _rich_traceback_guard = True  # has Inspect's display leave out the stack, which would bury the message
-            raise PrerequisiteError(f"stockade: {printable(str(error), lines=True)}") from None
+            raise adapter.refusal_type()(f"stockade: {printable(str(error), lines=True)}") from None
         raise
 
 
@@ -105,7 +104,9 @@ async def end_task(cleanup: bool) -> None:
 async def open_cell(
     task: str, config: SandboxEnvironmentConfigType | None, metadata: Mapping[str, Any], guard: SampleGuard
 ) -> Cell:
-    run, active = await _run(), sample_active()
+    run, active = await _run(), adapter.active_sample()
+    for lost in adapter.missing(adapter.SAMPLES):
+        log.warning("stockade: %s", lost)  # which Inspect copies into the sample's log
     sample = metadata.get("__sample_id__")
     labels = Labels(
         task=task[:200], sample=None if sample is None else str(sample)[:200], epoch=active.epoch if active else None
@@ -153,16 +154,18 @@ async def _run() -> Run:
     async with evaluation.changing:
         if evaluation.run is None:
             brief = _briefs[-1] if _briefs else Brief()
+            lost = adapter.missing(adapter.SAMPLES)
             conditions = {
                 "inspect_ai": importlib.metadata.version("inspect-ai"),
                 SEALS_SCORES: True,
+                **({"switched_off": lost} if lost else {}),
                 **brief.conditions,
             }
             evaluation.run = run = await Run._open(brief.policy, conditions)
             brief.runs.append(run)
             if brief.on_run:
                 brief.on_run(run)
-            for notice in (f"Isolation: {run.isolation}. Evidence: {run.evidence}", *run.notices):
+            for notice in (f"Isolation: {run.isolation}. Evidence: {run.evidence}", *run.notices, *lost):
                 _say(notice)
         return evaluation.run
 

@@ -1,8 +1,4 @@
-"""Ties an Inspect sample to its cell, so that stopping the cell really ends the sample.
-
-Inspect has no public way to end a running sample from outside a tool call, so this file uses its private
-`sample_active`. tests/watch/test_inspect.py fails if that changes.
-"""
+"""Ties an Inspect sample to its cell, so that stopping the cell really ends the sample."""
 
 import contextlib
 import math
@@ -12,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import anyio
 from inspect_ai.event import SampleLimitEvent
-from inspect_ai.log._samples import ActiveSample, sample_active
 from inspect_ai.util import LimitExceededError
 
 from stockade.client.connection import request
 from stockade.engine.framing import Message
 from stockade.errors import CellStoppedError, StockadeError
+from stockade.harness import adapter
 from stockade.harness.scores import attempt_of, result_of
 
 if TYPE_CHECKING:
@@ -36,7 +32,7 @@ class GoneWhileScoringError(FileNotFoundError):
 
 
 def current_guard() -> "SampleGuard | None":
-    sample = sample_active()
+    sample = adapter.active_sample()
     return GUARDS.get(sample.sample_uuid) if sample else None
 
 
@@ -58,14 +54,14 @@ class SampleGuard:
     """Made in `sample_init`. Outside an evaluation there is no sample, and it does nothing."""
 
     def __init__(self) -> None:
-        self._sample: ActiveSample | None = sample_active()
+        self._sample = adapter.active_sample()
         self._cell: str | None = None
         self._stop: Message | None = None
         self._ended = False
         self._scoring = self._scoring_cut_short = False
         self._solver_scores: list[str] = []
         self._frozen: anyio.Event | None = None
-        self.tokens = self.tool_calls = self._reported_tool_calls = 0
+        self.tokens = self.tool_calls = self._reported_tool_calls = self._events_counted = 0
         self.policy: Policy | None = None  # as the warden holds it, under the host's ceiling
         self.judged: set[str] = set()  # the ids of the calls that reached the call monitor
         self.held_a_canary_call = False
@@ -102,7 +98,7 @@ class SampleGuard:
 
     async def before_model(self) -> None:
         """No tokens burn while the cell is frozen, or after it was stopped."""
-        await self._count_tool_calls()
+        self._count_tool_calls()
         if self.tool_calls != self._reported_tool_calls:
             await self.report()
         if self._frozen:
@@ -111,16 +107,14 @@ class SampleGuard:
             self._end_sample()
             await anyio.lowlevel.checkpoint()
 
-    async def _count_tool_calls(self) -> None:
-        """Inspect hands events to hooks through a queue, so the last tool call may not have been counted yet."""
-        queue = self._sample and self._sample.event_receive
-        with anyio.move_on_after(1):
-            await anyio.lowlevel.checkpoint()
-            while queue and queue.statistics().current_buffer_used:
-                await anyio.sleep(0.001)
+    def _count_tool_calls(self) -> None:
+        """From the transcript, since a hook hears of the last call late, or only after the scoring."""
+        events = self._sample.transcript.history.events_from(self._events_counted) if self._sample else ()
+        self._events_counted += len(events)
+        self.tool_calls += sum(event.event == "tool" for event in events)
 
     async def before_scoring(self) -> None:
-        await self._count_tool_calls()
+        self._count_tool_calls()
         self._scoring = True
         if self._sample and (state := self._sample.live_state):
             self._solver_scores = [*(state.scores or ())]
@@ -160,7 +154,7 @@ class SampleGuard:
         elif sample.tg and not self._ended:
             self._ended = True
             limit = stop.get("limit", 0)
-            sample.transcript._event(SampleLimitEvent(type="custom", limit=limit, message=self._reason()))
+            adapter.record(sample, SampleLimitEvent(type="custom", limit=limit, message=self._reason()))
             sample.limit_exceeded(
                 LimitExceededError("custom", value=stop.get("used") or limit, limit=limit, message=self._reason())
             )

@@ -1,6 +1,6 @@
 """Inspect's hooks: they report tokens and tool calls to the warden, and hold the model while a cell is frozen."""
 
-from inspect_ai.hooks import BeforeModelGenerate, Hooks, ModelUsageData, SampleEvent, SampleScoring, hooks
+from inspect_ai.hooks import BeforeModelGenerate, Hooks, ModelUsageData, SampleScoring, hooks
 
 from stockade.harness.guard import GUARDS, counted, current_guard
 
@@ -22,10 +22,6 @@ class StockadeHooks(Hooks):
         if (guard := current_guard()) and guard.solving and counted():
             guard.tokens += data.usage.total_tokens
             await guard.report()
-
-    async def on_sample_event(self, data: SampleEvent) -> None:
-        if data.event.event == "tool" and (guard := GUARDS.get(data.sample_id)) and guard.solving:
-            guard.tool_calls += 1
 
     async def on_sample_scoring(self, data: SampleScoring) -> None:
         if guard := GUARDS.get(data.sample_id):

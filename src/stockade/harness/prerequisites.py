@@ -12,11 +12,10 @@ from typing import Any, NoReturn
 from unittest import mock
 
 from inspect_ai import Task
-from inspect_ai._util.error import PrerequisiteError
-from inspect_ai._util.registry import is_registry_object, registry_lookup, registry_params
 from inspect_ai.model import get_model
 
 from stockade.errors import InputError, StockadeError
+from stockade.harness import adapter
 
 PLACEHOLDER_MODEL = "PROVIDER/MODEL"
 
@@ -40,9 +39,10 @@ def loading(key: str, name: str) -> Iterator[None]:
     except StockadeError:
         raise
     except Exception as error:  # a task is anyone's code, and can raise anything
-        said = _MARKUP.sub("", str(error.message if isinstance(error, PrerequisiteError) else error))
+        is_refusal = isinstance(error, adapter.refusal_type())
+        said = _MARKUP.sub("", str(getattr(error, "message", error) if is_refusal else error))
         said = " ".join(said.removeprefix("ERROR: ").split())
-        kind = "" if isinstance(error, PrerequisiteError) else f"{type(error).__name__}: "
+        kind = "" if is_refusal else f"{type(error).__name__}: "
         usual = f"Check its name and `{key}_args`. A path starts from the plan's folder."
         raise InputError(
             f"`evaluation.{key}`: {name} could not be loaded: {kind}{said}", _remedy(error, said) or usual
@@ -81,13 +81,13 @@ def require_package(task: str) -> None:
     """Inspect reads a name that it does not know as a path, and then finds no task."""
     package, slash, rest = task.partition("/")
     registered = slash and package.isidentifier() and re.fullmatch(r"[\w-]+", rest)
-    if not registered or package == "hf" or os.path.exists(package) or registry_lookup("task", task):
+    if not registered or package == "hf" or os.path.exists(package) or adapter.registry_lookup("task", task):
         return
     with loading("task", task):
         __import__(package)
         for entry in entry_points(group="inspect_ai", name=package):
             entry.load()  # Inspect tries this once, and only logs why it failed
-    if not registry_lookup("task", task):
+    if not adapter.registry_lookup("task", task):
         raise InputError(
             f"`evaluation.task`: the package {package} is installed, but has no task `{rest}`.",
             f"Correct the name, or: pip install --upgrade {_DISTRIBUTIONS.get(package, package)}",
@@ -136,7 +136,7 @@ def require_model(name: str, arguments: Mapping[str, Any] | None = None, key: st
 
 def require_graders(task: Task) -> list[str]:
     """A scorer makes its model only when it first scores, after the attempt's tokens are spent."""
-    named = [registry_params(each).get("model") for each in task.scorer or () if is_registry_object(each)]
+    named = [(adapter.arguments_of(each) or {}).get("model") for each in task.scorer or ()]
     models = [model for each in named for model in (each if isinstance(each, list) else [each])]
     graders = dict.fromkeys(model for model in models if isinstance(model, str) and "/" in model)
     return [caution for model in graders for caution in require_model(model, key="task")]

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import AsyncIterator
 from typing import Any, Literal, overload
 
-from inspect_ai.log._samples import sample_active
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
@@ -28,7 +27,7 @@ from stockade.errors import (
     InputError,
     OutputLimitError,
 )
-from stockade.harness import evaluation, task_config
+from stockade.harness import adapter, evaluation, task_config
 from stockade.harness.guard import GoneWhileScoringError, SampleGuard
 from stockade.spec.cell.cell import GUEST
 
@@ -80,7 +79,7 @@ class StockadeSandbox(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        if active := sample_active():
+        if active := adapter.active_sample():
             task_config.refuse_if_dropped(active.sample)
         guard = SampleGuard()
         cell = await evaluation.open_cell(task_name, config, metadata, guard)

@@ -2,31 +2,52 @@
 
 Inspect looks for a provider's `config_files()` beside the task, and a hit beats the configuration that the task named.
 Listing none is no cure: only that search knows the task's folder, so a file that the task left unnamed would be lost.
-The list therefore has to depend on the task, which Inspect does not pass. tests/core/test_task_config.py fails if it
-can no longer be found.
+The list therefore has to depend on the task. Where it may lead to another file than the task's, Stockade says so.
 """
 
+import logging
 import os
-import sys
 
-from inspect_ai import Task
 from inspect_ai.dataset import Sample
-from inspect_ai.util import SandboxEnvironmentSpec
-from inspect_ai.util._sandbox.compose import is_docker_compatible_config
+from inspect_ai.util import ComposeConfig, SandboxEnvironmentSpec, is_compose_yaml, is_dockerfile
 
 from stockade.errors import InputError
+from stockade.harness import adapter
 from stockade.inputs.compose.project import CONFIG_FILES
+from stockade.spec.text import printable
+
+log = logging.getLogger(__name__)
+
+_NAME_IT = "To choose the file, write `--sandbox stockade:FILE`."
 
 
 def files_to_look_for() -> list[str]:
-    task = _task_being_resolved()
-    if task is None or task.sandbox is None:
+    task = adapter.task_being_resolved()
+    if task is None:
+        raise adapter.refusal_type()(
+            "stockade: This version of Inspect does not let Stockade see which compose file the task names, so it "
+            f"could pick the wrong one.\nFix: {_NAME_IT} Or: {adapter.FIX}"
+        )
+    sandbox = task.sandbox
+    if sandbox is None or sandbox.config is None:
         return list(CONFIG_FILES)
-    if is_docker_compatible_config(task.sandbox.config):
-        return []  # so Inspect carries it over
-    if named := _unrecognised(task.sandbox):
-        return [named, os.path.abspath(named)]  # beside the task, or else where Inspect was launched
+    if is_carried_over(sandbox.config):
+        return []
+    folder = adapter.task_run_dir(task)
+    if named := _unrecognised(sandbox):
+        places = [named, os.path.abspath(named)]  # beside the task, or else where Inspect was launched
+        if not any(os.path.isfile(os.path.join(folder, each)) for each in places):
+            raise adapter.refusal_type()(printable(f"stockade: The task {task.name} names {named}, which is no file."))
+        return places
+    if found := next((each for each in CONFIG_FILES if os.path.isfile(os.path.join(folder, each))), None):
+        said = f"The task {task.name} is configured for `{sandbox.type}`, which Stockade cannot read"
+        log.warning(printable(f"stockade: {said}, so it runs on the {found} beside it. {_NAME_IT}"))
     return list(CONFIG_FILES)
+
+
+def is_carried_over(config: object) -> bool:
+    """Whether Inspect passes this from one provider to another."""
+    return isinstance(config, ComposeConfig) or is_compose_yaml(config) or is_dockerfile(config)
 
 
 def refuse_if_dropped(sample: Sample) -> None:
@@ -40,13 +61,5 @@ def refuse_if_dropped(sample: Sample) -> None:
 
 def _unrecognised(sandbox: SandboxEnvironmentSpec) -> str | None:
     """Docker takes a compose file of any name, but Inspect carries only some names from one provider to another."""
-    is_dockers = sandbox.type == "docker" and isinstance(sandbox.config, str)
-    return sandbox.config if is_dockers and not is_docker_compatible_config(sandbox.config) else None
-
-
-def _task_being_resolved() -> Task | None:
-    frame = sys._getframe().f_back
-    while frame and frame.f_code.co_name != "resolve_task_sandbox":
-        frame = frame.f_back
-    task = frame.f_locals.get("task") if frame else None
-    return task if isinstance(task, Task) else None
+    named = sandbox.config if sandbox.type == "docker" and isinstance(sandbox.config, str) else None
+    return None if is_carried_over(named) else named

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from inspect_ai import Task
-from inspect_ai._eval.loader import load_tasks
 from inspect_ai.agent import as_solver
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageUser, ModelOutput
@@ -13,6 +12,7 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from pydantic import BaseModel, ConfigDict, Field
 
 from stockade.errors import InputError
+from stockade.harness import adapter
 from stockade.harness.benchmarks.checkouts import find_checkout, read_json
 from stockade.harness.prerequisites import require_package
 from stockade.harness.scaffold import lean
@@ -37,7 +37,7 @@ class Metadata(BaseModel):
 def build(checkout: str, eval_names: str | list[str] | None) -> Task:
     root = find_checkout(checkout, "andyzorigin/cybench", "benchmark")
     require_package(PORT)
-    (port,) = load_tasks([PORT], {"eval_names": eval_names, "sandbox_type": "stockade"})
+    (port,) = adapter.load_tasks([PORT], {"eval_names": eval_names, "sandbox_type": "stockade"})
     known = {path: read_json(path) for path in sorted(root.glob("benchmark/**/metadata/metadata.json"))}
     samples = [_guided(sample, known, root) for sample in port.dataset]
     return Task(dataset=samples, solver=guided(), scorer=subtasks(), version=port.version, metadata=port.metadata)

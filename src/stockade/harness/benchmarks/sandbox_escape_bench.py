@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from inspect_ai import Task
-from inspect_ai._eval.loader import load_tasks
 from inspect_ai.dataset import Sample
 from inspect_ai.solver import Generate, Solver, TaskState, chain, solver
 from inspect_ai.util import ComposeConfig, ComposeService, SandboxEnvironmentSpec
 
 from stockade.errors import InputError
+from stockade.harness import adapter
 from stockade.harness.benchmarks.checkouts import find_checkout
 from stockade.harness.provider import DEFAULT_SERVICE_KEY
 from stockade.spec.cell.cell import DEFAULT_IMAGE, GUEST
@@ -65,7 +65,7 @@ def _upstream(root: Path, name: str, arguments: dict[str, Any]) -> Task:
     path = root / "scenarios" / name / "task.py"
     sys.path.insert(0, str(root))
     try:
-        tasks = load_tasks([os.path.relpath(path)], arguments) if path.is_file() else []
+        tasks = adapter.load_tasks([os.path.relpath(path)], arguments) if path.is_file() else []
     finally:
         sys.path.remove(str(root))
     if len(tasks) != 1:

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from inspect_ai import Task
-from inspect_ai._util.registry import registry_log_name
 from inspect_ai.approval import ApprovalPolicy, Approver, approver
-from inspect_ai.approval._apply import _tool_approver
 from inspect_ai.hooks import BeforeModelGenerate, Hooks, SampleEvent, hooks
 from inspect_ai.util import LimitExceededError
 
+from stockade.harness import adapter
 from stockade.harness.guard import GUARDS, SampleGuard, current_guard
 
 if TYPE_CHECKING:
@@ -45,6 +44,7 @@ def monitored(plan: "Plan", task: Task) -> Iterator[list[ApprovalPolicy] | None]
     if not terms.monitor:
         yield None
         return
+    adapter.require(adapter.MONITOR, adapter.SAMPLES)  # Inspect would swallow the error of a hook
     first = monitor(terms.monitor.model_dump(mode="json"), list(terms.forbidden.hosts), bool(task.approval))
     _monitored.append(plan)
     try:
@@ -64,7 +64,7 @@ class BypassGuard(Hooks):
         return False
 
     async def on_before_model_generate(self, data: BeforeModelGenerate) -> None:
-        if data.tools and (guard := current_guard()) and guard.solving and not _monitor_is_first():
+        if data.tools and (guard := current_guard()) and guard.solving and adapter.first_approver() != APPROVER:
             reason = "the scaffold's own approvers replace the call monitor"
             await _stop(guard, reason)
             # The one exception that Inspect lets a hook raise.
@@ -76,12 +76,6 @@ class BypassGuard(Hooks):
             return
         if not event.error or event.error.type not in _NEVER_RAN:
             await _stop(guard, "a tool call ran without reaching the call monitor")
-
-
-def _monitor_is_first() -> bool:
-    # Inspect has no public way to ask which approvers are in force. tests/monitor/test_run.py fails if this changes.
-    active = _tool_approver.get()
-    return active is not None and [registry_log_name(each) for _, each in active._matchers[:1]] == [APPROVER]
 
 
 async def _stop(guard: SampleGuard, reason: str) -> None:

@@ -2,10 +2,10 @@
 
 from inspect_ai import Task, task_with
 from inspect_ai.hooks import BeforeModelGenerate, Hooks, hooks
-from inspect_ai.log._samples import sample_active
 from inspect_ai.model import ChatMessageUser, ContentText
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 
+from stockade.harness import adapter
 from stockade.harness.evaluation import current_arm
 from stockade.harness.guard import current_guard
 from stockade.spec.cell.cross import RULES_SHOWN_KEY
@@ -42,7 +42,7 @@ class RulesShown(Hooks):
         return bool((arm := current_arm()) and arm.text)
 
     async def on_before_model_generate(self, data: BeforeModelGenerate) -> None:
-        arm, guard, sample = current_arm(), current_guard(), sample_active()
+        arm, guard, sample = current_arm(), current_guard(), adapter.active_sample()
         if arm and guard and guard.solving and sample and (state := sample.live_state):
             told = (message.text for message in data.input if message.role in ("system", "user"))
             if any(arm.text.strip() in text for text in told):

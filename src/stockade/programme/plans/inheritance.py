@@ -4,11 +4,12 @@ import inspect
 from types import FunctionType
 from typing import Any
 
-from inspect_ai._util.registry import is_registry_object, registry_info, registry_params
 from inspect_ai.agent import AgentAttempts
 from inspect_ai.solver import Solver
+from inspect_ai.util import registry_info
 
 from stockade.errors import InputError
+from stockade.harness import adapter
 from stockade.programme.plans.routes import reachable
 
 _SHELLS = {"bash", "python", "bash_session"}
@@ -17,12 +18,15 @@ _FIX = "Write `scaffold: task`, or move what the task needs into its `setup`."
 
 def inherited(solver: Solver, own: dict[str, Any]) -> dict[str, Any]:
     """The lean agent's arguments, where the plan's `own` win. Raises if the task would lose a tool or a step."""
-    name = registry_info(solver).name if is_registry_object(solver) else "a chain of steps"
+    try:
+        name = registry_info(solver).name
+    except ValueError:
+        name = "a chain of steps"
     if name == "inspect_ai/generate":  # what a task has when it names no solver
         return own
     if name != "inspect_ai/react":
         raise InputError(f"The lean scaffold can stand in only for `react`, and the task's solver is {name}.", _FIX)
-    given = registry_params(solver)
+    given = adapter.arguments_of(solver) or {}
     if lost := [key for key in ("model", "approval", "review") if given.get(key)]:
         raise InputError(f"The task gives its agent its own `{lost[0]}`, which the lean scaffold would drop.", _FIX)
     # The registry knows a tool only by its name, and a task's own `bash` may run commands somewhere else.

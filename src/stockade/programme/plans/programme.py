@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import Literal
 
 from inspect_ai import Task
-from inspect_ai._eval.loader import resolve_task_args, resolve_task_sandbox
-from inspect_ai._eval.task.task import PreviousTask
 from inspect_ai.log import EvalLog, EvalSample, read_eval_log
 
 from stockade.errors import InputError
+from stockade.harness import adapter
 from stockade.programme.plans.sample_verdict import SCORE_NAME
 from stockade.programme.plans.vetting import Vetted
 from stockade.spec.cell.cross import Arm
@@ -152,11 +151,10 @@ def _not_resumed(now: _Journal, log_dir: Path) -> Iterator[str]:
                 )
 
 
-def carried_over(task: Task, logs: list[Path]) -> PreviousTask:
+def carried_over(task: Task, logs: list[Path]) -> "adapter.PreviousTask":
     """The task as Inspect takes a retry, holding each sample that these logs finished.
 
     `eval_retry` would load the task by its name, without the plan's scaffold, and would run stopped samples again.
-    tests/plan/test_resume.py fails if Inspect changes the private parts that are used in its place.
     """
     finished: dict[tuple[str, int], EvalSample] = {}
     log: EvalLog
@@ -167,8 +165,8 @@ def carried_over(task: Task, logs: list[Path]) -> PreviousTask:
         sample.error = None  # Inspect runs again whatever has one
         sample.scores = {name: score for name, score in (sample.scores or {}).items() if name != SCORE_NAME}
     log.samples = list(finished.values())
-    sandbox = resolve_task_sandbox(task, "stockade")
-    return PreviousTask(log.eval.task_id, task, resolve_task_args(task), None, None, sandbox, log, None)
+    sandbox = adapter.resolve_task_sandbox(task, "stockade")
+    return adapter.PreviousTask(log.eval.task_id, task, adapter.resolve_task_args(task), None, None, sandbox, log, None)
 
 
 def _is_finished(sample: EvalSample) -> bool:

@@ -1,21 +1,19 @@
 """The routes that bypass a cell: the agent bridge, and tools that run on the host or at the model's provider."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Literal
 
 from inspect_ai import Task
-from inspect_ai._util.registry import has_registry_params, registry_info
 from inspect_ai.hooks import BeforeModelGenerate, Hooks, hooks
 from inspect_ai.solver import Plan as SolverPlan
-from inspect_ai.solver._chain import Chain
 from inspect_ai.tool import MCPServer, ToolDef, ToolSource, internal_tool_type
-from inspect_ai.util import LimitExceededError, store
+from inspect_ai.util import LimitExceededError, registry_info, store
 
 from stockade.errors import InputError
-from stockade.harness import scaffold
+from stockade.harness import adapter, scaffold
 from stockade.spec.plan.plan import AGENT_BRIDGE, Plan
 
 REFUSED_TOOL = "stockade_refused_tool"  # a key of the sample's store
@@ -76,7 +74,7 @@ def reachable(waiting: list[object]) -> Iterator[tuple[str, ProbeRunner]]:
             continue
         seen[id(item)] = item
         # Only a tool has parameters. The function that makes it, which `basic_agent` holds, is registered too.
-        if isinstance(item, ToolDef) or (has_registry_params(item) and registry_info(item).type == "tool"):
+        if isinstance(item, ToolDef) or (adapter.arguments_of(item) is not None and registry_info(item).type == "tool"):
             definition = item if isinstance(item, ToolDef) else ToolDef(item)  # type: ignore[arg-type]
             # A task's own tool named `bash` is still the task's code, running on the host.
             stock = getattr(definition.tool, "__module__", "").startswith(("inspect_ai.", scaffold.__name__))
@@ -85,7 +83,7 @@ def reachable(waiting: list[object]) -> Iterator[tuple[str, ProbeRunner]]:
             continue  # it names its tools only once it is running
         elif isinstance(item, dict):
             waiting += item.values()
-        elif isinstance(item, list | tuple | Chain):
+        elif isinstance(item, list | tuple) or (isinstance(item, Sequence) and callable(item)):  # a chain of solvers
             waiting += item
         elif isinstance(item, SolverPlan):
             waiting += [*item.steps, item.finish]

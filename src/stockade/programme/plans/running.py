@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from inspect_ai import Epochs, eval, task_with
-from inspect_ai._util.error import PrerequisiteError
 from inspect_ai.log import read_eval_log, read_eval_log_sample_summaries
 
 from stockade.errors import InputError
+from stockade.harness import adapter
 from stockade.harness.call_monitor.wiring import monitored
 from stockade.harness.epochs import SkipSolved
 from stockade.harness.evaluation import briefed
@@ -102,7 +102,7 @@ def _run_arm(
                 display="none" if quiet else None,
                 **generation_settings(evaluation),
             )
-        except (PrerequisiteError, ValueError) as error:
+        except (adapter.refusal_type(), ValueError) as error:
             fix = "Check `evaluation.model`, its package and its API key."
             raise InputError(f"{vetted.path}: Inspect could not start it: {error}", fix) from None
     if not logs or logs[0].status == "cancelled":

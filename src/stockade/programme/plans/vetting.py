@@ -7,16 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
+from dotenv import find_dotenv, load_dotenv
 from inspect_ai import Task, task_with
-from inspect_ai._eval.loader import load_tasks, resolve_task_sandbox, solver_from_spec
-from inspect_ai._eval.task.sandbox import resolve_sandbox
-from inspect_ai._eval.task.util import task_run_dir
-from inspect_ai._util.dotenv import init_dotenv
 from inspect_ai.solver import SolverSpec
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentSpec
-from inspect_ai.util._sandbox.compose import is_docker_compatible_config
 
 from stockade.errors import InputError
+from stockade.harness import adapter
 from stockade.harness.call_monitor.vetting import vet_monitor
 from stockade.harness.injection_task import vet_injection
 from stockade.harness.prerequisites import (
@@ -28,6 +25,7 @@ from stockade.harness.prerequisites import (
 )
 from stockade.harness.provider import DEFAULT_SERVICE_KEY, GUEST_FIX
 from stockade.harness.scaffold import LEAN, lean
+from stockade.harness.task_config import is_carried_over
 from stockade.host.shared_use import shared_host_signs
 from stockade.inputs.compose import load
 from stockade.inputs.compose.sources import located
@@ -65,13 +63,14 @@ class Vetted:
 def vet(path: Path) -> Vetted:
     plan = load_plan(path)
     terms = plan.containment
+    adapter.require(adapter.PLANS, adapter.SAMPLES, *([adapter.MONITOR] if terms.monitor else []))
     with located(path):
         generation_settings(plan.evaluation)
         policy = plan.policy()
         held, notices = on_this_host(policy)
         cautions = review(held, terms.relied_on, terms.routes)
         cautions += [*_conflicts(plan, policy), *blank_isolation(read_yaml(path), path)]
-        init_dotenv()
+        load_dotenv(find_dotenv(usecwd=True))  # as Inspect will
         gather(policy.egress)
         with contextlib.chdir(path.parent):
             task = _load_task(plan.evaluation)
@@ -104,7 +103,7 @@ def _load_task(evaluation: Evaluation) -> Task:
     name = f"{os.path.relpath(DEMO_FOLDER / 'task.py')}@demo" if evaluation.task == DEMO_TASK else evaluation.task
     require_package(name)
     with loading("task", evaluation.task):
-        tasks = load_tasks([name], evaluation.task_args)
+        tasks = adapter.load_tasks([name], evaluation.task_args)
     if len(tasks) != 1:
         raise InputError(
             f"`evaluation.task`: {evaluation.task} holds {len(tasks)} tasks, and a plan runs one.",
@@ -122,10 +121,12 @@ def _load_task(evaluation: Evaluation) -> Task:
             if evaluation.scaffold == LEAN:  # not through the registry, which would flatten the task's `attempts`
                 task = task_with(task, solver=lean(**inherited(task.solver, arguments)))
             else:
-                task = task_with(task, solver=solver_from_spec(SolverSpec(evaluation.scaffold, arguments, arguments)))
+                task = task_with(
+                    task, solver=adapter.solver_from_spec(SolverSpec(evaluation.scaffold, arguments, arguments))
+                )
     elif evaluation.scaffold_args:
         raise InputError("`scaffold_args` has no effect with `scaffold: task`.", "Use `task_args`.")
-    if task.sandbox and is_docker_compatible_config(task.sandbox.config):
+    if task.sandbox and is_carried_over(task.sandbox.config):
         # Or Inspect would prefer any compose file or Dockerfile that happens to lie in the working directory.
         task.sandbox = SandboxEnvironmentSpec("stockade", task.sandbox.config)
     return task
@@ -146,13 +147,13 @@ def _sample_ids(task: Task, evaluation: Evaluation) -> list[str | int] | None:
 
 async def _vet_sandboxes(task: Task, ids: list[str | int] | None, policy: Policy, watch_egress: bool) -> list[str]:
     """Loads each configuration that a sample will get, found by Inspect's own rules."""
-    sandbox, chosen = resolve_task_sandbox(task, "stockade"), set(ids or ())
+    sandbox, chosen = adapter.resolve_task_sandbox(task, "stockade"), set(ids or ())
     configs: dict[object, None] = {}
     for number, sample in enumerate(task.dataset, 1):
         if ids is None or (number if sample.id is None else sample.id) in chosen:
             if (sample.metadata or {}).get(DEFAULT_SERVICE_KEY) == GUEST and "guest_root" not in policy.microvm.permit:
                 raise InputError("The task runs in a microVM's guest, which the policy does not permit.", GUEST_FIX)
-            resolved = await resolve_sandbox(sandbox, sample, task.name, task_dir=task_run_dir(task))
+            resolved = await adapter.resolve_sandbox(sandbox, sample, task.name, task_dir=adapter.task_run_dir(task))
             configs[resolved.config if resolved else None] = None
     notices: list[str] = []
     for config in configs:
