@@ -13,7 +13,7 @@ from tests.core.cells import output, policy_for
 
 pytestmark = pytest.mark.anyio
 
-# The rest must work. When a new pin mends one of these, take it out of here, the signs and docs/gvisor.md.
+# The rest must work. When a new pin mends one of these, take it out of here, the signs and docs/tasks.md.
 BROKEN = {"file capabilities", "access control lists", "core dumps", "gdb -p", "gdb watchpoints", "32-bit programs"}
 BY_SETUID = ("setuid programs", "setgid programs", "sudo", "a user's crontab")
 BY_RAW_SOCKETS = ("nmap -sS", "tcpdump", "scapy")

@@ -182,7 +182,7 @@ def test_the_table_names_only_known_kinds_and_rings():
 
 
 def test_the_docs_give_the_table_of_sensors():
-    lines = (Path(__file__).parents[2] / "docs/sensors.md").read_text().splitlines()
+    lines = (Path(__file__).parents[2] / "docs/watching.md").read_text().splitlines()
     for sensor in SENSORS:
         rings = " | ".join(sensor.rings.get(each, "-") for each in ("nested", "vm", "gvisor", "container"))
         assert any(line.startswith(f"| `{sensor.name}` |") and line.endswith(f"| {rings} |") for line in lines)

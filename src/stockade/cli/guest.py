@@ -91,7 +91,7 @@ def add_kernel(
 
 @command.command()
 def status(as_json: JsonFlag = False) -> None:
-    """Check the guest against its digests, and say which monitors boot it with KVM."""
+    """Check the guest against its digests, and say which hypervisors boot it with KVM."""
     _ask("guest.status", {}, as_json)
 
 
@@ -100,5 +100,5 @@ def probe(
     timeout: Annotated[float, typer.Option(help="How many seconds to give each boot.")] = 12,
     as_json: JsonFlag = False,
 ) -> None:
-    """Boot a guest under each monitor again, in place of the remembered answers."""
+    """Boot a guest under each hypervisor again, in place of the remembered answers."""
     _ask("guest.status", {"afresh": True, "timeout_s": timeout}, as_json)

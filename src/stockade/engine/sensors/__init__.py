@@ -1,4 +1,4 @@
-"""Watches what happens inside a cell's services, from outside them. docs/sensors.md says what each sensor sees."""
+"""Watches what happens inside a cell's services, from outside them. docs/watching.md says what each one sees."""
 
 import contextlib
 import os
