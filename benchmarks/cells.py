@@ -21,7 +21,7 @@ from pathlib import Path
 import anyio
 
 import stockade
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.harness.adapter import find_provider
 from stockade.harness.evaluation import briefed
 from stockade.harness.provider import StockadeSandbox
@@ -29,6 +29,7 @@ from stockade.images.store import Store
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.home import Home
 from stockade.spec.policy.policy import Policy
+from stockade.wire.cells import ListCells
 
 COMPOSE = f"""
 services:
@@ -128,7 +129,7 @@ async def crowd():
             assert (await cell.exec(["true"])).returncode == 0
         await anyio.sleep(3)
         each = (before - available_mb()) / CROWD
-        assert len((await request("cell.list"))["cells"]) == CROWD
+        assert len((await ask(ListCells())).cells) == CROWD
     assert all(cell.summary["teardown"]["verified"] for cell in cells)
     first, last = statistics.median(starts[:12]), statistics.median(starts[-12:])
     print(f"\n{CROWD} `gvisor` cells at once: {each:.0f} MB for each idle one (target {MOST_IDLE_MB}).")

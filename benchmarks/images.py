@@ -14,9 +14,11 @@ from pathlib import Path
 
 import anyio
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.images.pull import ensure_image, import_image
+from stockade.wire.host import Ping
+from stockade.wire.images import RemoveImage
 
 NAME = f"stockade-benchmark-{os.getpid()}"
 DOCKERFILE = f"FROM {NAME}\nCOPY . /app\nRUN useradd runner\n"
@@ -39,7 +41,7 @@ async def main(archive: Path, context: Path) -> None:
     (context / "Dockerfile").write_text(DOCKERFILE)
     for number in range(100):
         (context / f"file-{number}").write_bytes(os.urandom(10_000))
-    await request("ping")
+    await ask(Ping())
     figures = {"archive_mib": archive.stat().st_size >> 20}
     figures["stockade"] = {
         "import_s": await seconds(lambda: import_image(NAME, archive)),
@@ -48,7 +50,7 @@ async def main(archive: Path, context: Path) -> None:
         "cached_build_s": await seconds(lambda: build_image(context), 50),
     }
     for reference in (await build_image(context), NAME):
-        await request("image.remove", {"reference": reference})
+        await ask(RemoveImage(reference=reference))
     if os.environ.get("DOCKER_HOST"):
         build = docker("build", "--network=none", "--tag", f"{NAME}-built", str(context))
         figures["docker"] = {

@@ -31,7 +31,7 @@ from stockade.cell.microvm.launch import runtime_command
 from stockade.cell.microvm.qemu import Qemu
 from stockade.cell.microvm.sizes import guest_cpus, guest_memory_mib
 from stockade.cell.microvm.store import GuestStore
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.engine import bundle
 from stockade.images.store import Store
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Labels
@@ -39,6 +39,7 @@ from stockade.spec.home import Home
 from stockade.spec.policy.budgets import Budgets
 from stockade.spec.policy.policy import Policy
 from stockade.tools.installed import installed_tools
+from stockade.wire.guest import CheckGuest
 
 EXECS = 5
 WARM_ROUNDS = 3
@@ -187,11 +188,11 @@ async def main() -> None:
     parser.add_argument("--isolation", nargs="+", choices=["vm", "nested"], default=["vm", "nested"])
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    status = await request("guest.status", {})
-    if status["problem"]:
-        raise SystemExit(" ".join(status["problem"].values()))
+    status = await ask(CheckGuest())
+    if status.problem:
+        raise SystemExit(f"{status.problem.message} {status.problem.fix}")
     tools = installed_tools()
-    monitor = choice.installed(status["monitor"], tools) if status["monitor"] else Qemu(tools, kvm=False)
+    monitor = choice.installed(status.monitor, tools) if status.monitor else Qemu(tools, kvm=False)
     cpus = guest_cpus(Budgets(), monitor.max_cpus)
     how = "with KVM" if monitor.kvm else "UNDER EMULATION, so these figures say little of a KVM host"
     print(f"{monitor.name} {monitor.version} {how}")

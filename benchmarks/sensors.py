@@ -18,13 +18,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import anyio
+from stockade.wire.revision import revision
 
 import stockade
 from stockade.api.run import run_under
 from stockade.client.launcher import listening, warden_command, warden_environment
 from stockade.evidence.folder import read_events
 from stockade.spec.home import Home
-from stockade.wire.revision import revision
 
 TARGET_FREEZE_MS, TARGET_OVERHEAD = 50, 0.15
 CANARY = "/root/.aws/credentials"

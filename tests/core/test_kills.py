@@ -9,10 +9,10 @@ import sys
 import time
 from pathlib import Path
 
-import anyio
 import pytest
 
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
+from stockade.wire.orders import Freeze
 from tests.core.leftovers import cell_processes, leftovers
 from tests.wardens import running_warden, wait_until
 
@@ -88,7 +88,7 @@ def test_a_kill_leaves_nothing(spare_home, isolation, victim):
 def test_a_frozen_cell_dies_with_its_warden(spare_home):
     def when_frozen(evaluation):
         assert [evaluation.stdout.readline() for _ in range(2)] == [b"up\n"] * 2
-        assert len(anyio.run(request, "watch.freeze", {"all": True})["cells"]) == 2
+        assert len(ask_now(Freeze(all=True)).cells) == 2
 
     kill_and_check(spare_home, "container", "warden", when_frozen, 600)
 

@@ -14,8 +14,9 @@ from inspect_ai.tool import bash, bash_session, text_editor
 from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError, sandbox
 
 import stockade
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.inputs.images.pull import import_image
+from stockade.wire.cells import ListCells
 from tests.core.leftovers import leftovers
 from tests.images.samples import shell_tree
 
@@ -77,11 +78,9 @@ def test_the_injected_tools_work_and_the_log_records_the_cell(evaluate, runtime)
 
 def test_limits_deaths_and_connections_are_in_inspects_terms(evaluate):
     async def action(box):
-        [row] = (await request("cell.list"))["cells"]
-        assert (row["sample"], row["epoch"]) == ("1", 1)
-        assert (
-            await box.connection(user="a b")
-        ).command == f"stockade shell {row['cell']} --service default --user 'a b'"
+        [row] = (await ask(ListCells())).cells
+        assert (row.sample, row.epoch) == ("1", 1)
+        assert (await box.connection(user="a b")).command == f"stockade shell {row.cell} --service default --user 'a b'"
         with pytest.raises(OutputLimitExceededError, match="10 MiB"):
             await box.exec(["head", "-c", "11M", "/dev/zero"])
         with pytest.raises(SandboxUnavailableError, match="ran out of memory"):

@@ -10,8 +10,10 @@ import pytest
 
 import stockade
 from stockade.api.run import Run, lone_service
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.spec.cell.cell import CellSpec, Mount
+from stockade.wire.host import Ping
+from stockade.wire.orders import Freeze, Thaw
 from tests.core.cells import output, sh
 from tests.core.leftovers import leftovers
 
@@ -36,7 +38,7 @@ async def test_no_cell_opens_in_a_run_that_is_closing(home):
 
 
 async def test_cancelled_starts_leave_no_namespace_in_the_warden(home):
-    descriptors = Path(f"/proc/{(await request('ping'))['pid']}/fd")
+    descriptors = Path(f"/proc/{(await ask(Ping())).pid}/fd")
     chance = random.Random(0)
     async with stockade.open_run(CONTAINER) as run:
         for _ in range(30):
@@ -52,10 +54,10 @@ async def test_cancelling_a_command_does_not_destroy_a_frozen_cell(home):
         async with anyio.create_task_group() as group:
             group.start_soon(sh, cell, "touch /begun; sleep 600")
             await sh(cell, "until [ -e /begun ]; do sleep 0.05; done")
-            await request("watch.freeze", {"names": [cell.id]})
+            await ask(Freeze(names=[cell.id]))
             group.cancel_scope.cancel()
         await anyio.sleep(12)  # longer than a worker has to confirm a kill
-        await request("watch.thaw", {"names": [cell.id]})
+        await ask(Thaw(names=[cell.id]))
         assert await output(cell, "echo alive") == "alive"
 
 

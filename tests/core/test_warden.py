@@ -13,12 +13,14 @@ import pytest
 
 import stockade
 from stockade.api.run import lone_service
-from stockade.client import connection
-from stockade.client.connection import request
+from stockade.client import transport
 from stockade.client.launcher import listening
+from stockade.client.warden import ask, ask_now
 from stockade.spec.policy.ceiling import under_ceiling
 from stockade.spec.policy.policy import Policy
 from stockade.warden.memory import Memory, host_memory, reservation
+from stockade.wire.cells import ListCells
+from stockade.wire.host import Ping, Sweep
 from tests.core.cells import output
 from tests.core.leftovers import cell_processes, leftovers
 from tests.surface.keys import pinned
@@ -30,13 +32,14 @@ CONTAINER = {"isolation": "container"}
 # All is imported first, since the checkout may lie where only root can read.
 AS_USER = """
 import anyio, os, sys, stockade, anyio._backends._asyncio
-from stockade.client import run, connection
-connection.revision()
+import stockade.api.run
+from stockade.client.warden import ask
+from stockade.wire.cells import Exec
 os.setgroups([]); os.setgid(int(sys.argv[1])); os.setuid(64123)
 
 async def main():
     if len(sys.argv) > 2:
-        await connection.request("cell.exec", {"cell": sys.argv[2], "command": ["true"]})
+        await ask(Exec(cell=sys.argv[2], command=["true"]))
     async with stockade.open_run({"isolation": "container"}) as run, run.cell() as cell:
         print((await cell.exec(["id", "-u"])).stdout.decode(), end="")
 try:
@@ -53,18 +56,18 @@ def as_user(group, *more):
 
 def test_it_starts_itself_with_no_secret_and_gives_way_to_newer_code(spare_home, monkeypatch):
     monkeypatch.setenv("MODEL_API_KEY", "kept-from-the-warden")
-    pids = [anyio.run(request, "ping")["pid"]]
+    pids = [ask_now(Ping()).pid]
     try:
         assert pids[0] != os.getpid()
         assert b"kept-from" not in Path(f"/proc/{pids[0]}/environ").read_bytes()
 
         async def from_other_code():
             with monkeypatch.context() as patch:
-                patch.setattr(connection, "revision", lambda: "other")
-                patch.setattr(connection, "start_warden", lambda home: None)
+                patch.setattr(stockade, "__version__", "9.9.9")
+                patch.setattr(transport, "start_warden", lambda home: None)
                 with pytest.raises(stockade.HostError):
-                    await request("ping")
-            return (await request("ping"))["pid"]
+                    await ask(Ping())
+            return (await ask(Ping())).pid
 
         pids.append(anyio.run(from_other_code))
         assert pids[1] != pids[0]
@@ -88,7 +91,7 @@ def test_gc_removes_what_has_no_owner_and_nothing_else(spare_home):
     async def with_a_live_cell():
         async with stockade.open_run(CONTAINER) as run, run.cell() as cell:
             (spare_home.cells / "0123456789ab").mkdir()
-            assert list(pinned("gc", await request("gc"))["swept"]) == ["0123456789ab"]
+            assert list(pinned("gc", (await ask(Sweep())).as_json())["swept"]) == ["0123456789ab"]
             assert await output(cell, "echo alive") == "alive"
 
     with running_warden(spare_home):
@@ -149,7 +152,7 @@ async def test_a_cell_waits_while_memory_is_committed(home):
             group.start_soon(second)
             while not notices:
                 await anyio.sleep(0.01)
-            assert (await request("cell.list"))["queued"] == 1
+            assert (await ask(ListCells())).queued == 1
             assert notices == [{"notice": "queued"}]
     assert notices[-1] == "started"
 
@@ -226,4 +229,4 @@ def test_the_host_fixes_the_machine_where_it_states_one():
 def test_a_home_that_others_can_write_is_refused(spare_home):
     spare_home.path.chmod(0o777)
     with pytest.raises(stockade.HostError, match="can be written by others"):
-        anyio.run(request, "ping")
+        ask_now(Ping())

@@ -11,10 +11,10 @@ import tomllib
 import zipfile
 from pathlib import Path
 
-import anyio
 from packaging.utils import canonicalize_name
 
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
+from stockade.wire.host import Ping
 from tests.core.leftovers import leftovers
 from tests.wardens import wait_until
 
@@ -53,6 +53,6 @@ def test_a_cell_runs_from_the_wheel(spare_home, tmp_path):
 
     assert str(tmp_path) in stockade("-c", "import stockade; print(stockade.__file__)").decode()
     assert stockade("-m", "stockade", "exec", "--isolation", "gvisor", "--", "echo", "ran") == b"ran\n"
-    os.kill(anyio.run(request, "ping")["pid"], signal.SIGTERM)
+    os.kill(ask_now(Ping()).pid, signal.SIGTERM)
     wait_until(lambda: not spare_home.socket.exists())
     assert leftovers(spare_home) == []

@@ -5,20 +5,20 @@ import os
 import shutil
 from pathlib import Path
 
-import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
 from stockade.errors import InputError
-from stockade.evidence.seal import Stamp, host_key
+from stockade.evidence.seal import host_key
 from stockade.programme.gates.admission import admit
 from stockade.programme.gates.deciding import record
 from stockade.programme.gates.records import Check, Decision, Input, open_record
 from stockade.spec.digests import file_digest
 from stockade.spec.plan.plan import load_plan
 from stockade.spec.plan.scope import scope_of
+from stockade.wire.gates import StampDigest
 from tests.gates.gating import PLAN, change, expect, gate, stockade
 from tests.plan.plans import write_plan
 
@@ -214,10 +214,10 @@ def test_with_no_key_in_reach_a_record_is_written_and_opens_nothing(monkeypatch)
 
 def test_the_warden_stamps_for_its_users(warden, monkeypatch):
     monkeypatch.setenv("STOCKADE_HOME", str(warden.path))
-    stamp = Stamp(**anyio.run(request, "gate.stamp", {"digest": "sha256:" + "0" * 64}))
+    stamp = ask_now(StampDigest(digest="sha256:" + "0" * 64)).stamp
     assert stamp.is_genuine() and stamp.key == host_key()
     with pytest.raises(InputError):
-        anyio.run(request, "gate.stamp", {"digest": "anything else"})
+        ask_now(StampDigest(digest="anything else"))
 
 
 def test_an_override_needs_a_reason_and_lasts_one_run():

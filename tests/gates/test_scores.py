@@ -16,7 +16,7 @@ from inspect_ai.scorer import Score, scorer
 from inspect_ai.solver import solver
 
 from stockade import open_run
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import InputError
 from stockade.evidence.folder import read_events
 from stockade.harness.evaluation import briefed
@@ -26,6 +26,7 @@ from stockade.programme.plans.sealed_scores import scores_held
 from stockade.programme.plans.verdict import judge
 from stockade.report.verdict import headline
 from stockade.spec.policy.policy import Policy
+from stockade.wire.runs import KeepResult
 from tests.gates.gating import expect, gate, log_of, rewriting, stockade
 
 SMALL = {"isolation": "container", "budgets": {"memory": "256MiB", "disk": "256MiB"}}
@@ -115,10 +116,10 @@ def test_a_cells_result_is_taken_once_and_only_after_its_end(home):
             async with run.cell() as cell:
                 told = {"run": run.id, "cell": cell.id, "digests": [], "flag_out": False, "limits": {}, "scores": {}}
                 with pytest.raises(InputError, match="awaits its result"):
-                    await request("run.result", told)
-            await request("run.result", told)
+                    await ask(KeepResult(**told))
+            await ask(KeepResult(**told))
             with pytest.raises(InputError, match="awaits its result"):
-                await request("run.result", told)
+                await ask(KeepResult(**told))
         return run.evidence
 
     assert [event.kind for event in read_events(anyio.run(main))][-3:] == ["cell.end", "harness.result", "run.end"]

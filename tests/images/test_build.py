@@ -8,7 +8,7 @@ import threading
 import anyio
 import pytest
 
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
 from stockade.errors import InputError
 from stockade.evidence.folder import read_events
 from stockade.evidence.verify import verify
@@ -18,6 +18,7 @@ from stockade.spec.document import parse
 from stockade.spec.home import Home
 from stockade.spec.policy.policy import Policy
 from stockade.warden.ledger import Ledger
+from stockade.wire.images import AliasImage
 from tests.images.samples import Contents, leftovers, shell_tree
 from tests.wardens import running_warden, wait_until
 
@@ -32,7 +33,7 @@ def policy(**build):
 @pytest.fixture(scope="module", autouse=True)
 def base(bare_home, tmp_path_factory):
     anyio.run(import_image, "shell", shell_tree(tmp_path_factory.mktemp("shell")))
-    anyio.run(request, "image.alias", {"name": "debian:*", "target": "shell"})
+    ask_now(AliasImage(name="debian:*", target="shell"))
 
 
 STAGES = """\

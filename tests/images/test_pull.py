@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import InputError
 from stockade.inputs.images.pull import ensure_image
+from stockade.wire.images import AliasImage
 from tests.images.samples import Contents, oci_layout
 from tests.wardens import wait_until
 
@@ -77,7 +78,7 @@ async def test_a_pull_needs_the_right_password_and_callers_share_it(registry, lo
 async def test_an_alias_pulls_its_target_by_digest(registry, log_in):
     log_in("sesame")
     pinned = f"{registry.host}/app@{registry.digest}"
-    await request("image.alias", {"name": "wanted", "target": pinned})
+    await ask(AliasImage(name="wanted", target=pinned))
     assert Contents(await ensure_image("wanted")).image.substitutions == {"wanted:latest": pinned}
     with pytest.raises(InputError, match="manifest unknown"):
         await ensure_image(f"{registry.host}/app@sha256:{'0' * 64}")

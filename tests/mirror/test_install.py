@@ -4,13 +4,15 @@ import anyio
 import pytest
 
 import stockade
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import InputError
 from stockade.evidence.folder import read_events
 from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.mirror.fill import Order, stock_mirror
 from stockade.spec.document import parse
 from stockade.spec.policy.policy import Policy
+from stockade.wire.images import RemoveImage
+from stockade.wire.mirrors import RemoveMirror
 from tests.images.samples import Contents
 
 pytestmark = pytest.mark.anyio
@@ -52,7 +54,7 @@ async def test_what_is_stocked_installs_and_a_miss_fails_and_is_recorded(isolati
             status, output = await shell(cell, command)
             assert status and refusal in output, output
         with pytest.raises(InputError, match="is using the mirror"):
-            await request("mirror.remove", {"name": "samples"})
+            await ask(RemoveMirror(name="samples"))
     missed = {"python": ["unstocked", "scripted"], "debian": ["unstocked-tool", "unheard-of"]}
     assert requests(run, False) == {(ecosystem, name) for ecosystem, names in missed.items() for name in names}
     assert ("python", "below-2.0-py3-none-any.whl") in requests(run, True)
@@ -78,7 +80,7 @@ async def test_a_build_installs_from_the_mirror_and_its_image_keeps_no_trace_of_
     text = "FROM stockade/default\nRUN apt-get update && apt-get install -y top+tool && pip install top-level\n"
     built = await build_image(tmp_path, text, policy=policy, cache=False)
     contents = Contents(built)
-    await request("image.remove", {"reference": built})
+    await ask(RemoveImage(reference=built))
     assert "usr/bin/below-tool" in contents.members
     assert any(name.endswith("/below.py") for name in contents.members)
     assert [name for name, member in contents.members.items() if "stockade-m" in name or "apt-miss" in name] == []

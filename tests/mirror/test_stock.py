@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import InputError
 from stockade.images.store import Denied
 from stockade.inputs.mirror.fill import Order, read_manifest, stock_mirror
@@ -13,6 +13,7 @@ from stockade.inputs.mirror.python import read_requirements
 from stockade.spec.policy.build import BuildPolicy
 from stockade.spec.policy.mirror import Mirror
 from stockade.warden.build import _rules_digest, could_do_better
+from stockade.wire.mirrors import RemoveMirror, ShowMirror, StockMirror, VerifyMirror
 from tests.mirror.packages import wheel
 from tests.surface.keys import pinned
 
@@ -58,7 +59,7 @@ async def test_a_build_that_missed_a_package_is_worth_another_try_once_the_mirro
     assert not could_do_better(denied, rules, warden)
     await stock_mirror("growing", Order(python=["below", "unstocked"]))
     assert could_do_better(denied, rules, warden)
-    await request("mirror.remove", {"name": "growing"})
+    await ask(RemoveMirror(name="growing"))
 
 
 async def test_a_package_that_changed_upstream_is_not_taken_for_the_one_in_the_manifest(warden, upstream):
@@ -67,7 +68,7 @@ async def test_a_package_that_changed_upstream_is_not_taken_for_the_one_in_the_m
     wheel(upstream.folder, "fickle", "1.0", body="CHANGED = True")
     with pytest.raises(InputError, match="DO NOT MATCH THE HASHES"):
         await stock_mirror("fickle", Order(again=first))
-    assert (await request("mirror.show", {"name": "fickle"}))["packages"][0]["sha256"] == first.packages[0].sha256
+    assert (await ask(ShowMirror(name="fickle"))).manifest.packages[0].sha256 == first.packages[0].sha256
 
 
 def test_a_scanner_sees_the_pins_and_can_stop_the_stocking(warden, upstream):
@@ -110,12 +111,12 @@ async def test_the_warden_takes_only_what_the_manifest_truly_describes(warden, c
 
     async def stock(package):
         manifest = {"stocked": "2030-01-01T00:00:00Z", "packages": [package]}
-        await request("mirror.stock", {"name": "strict", "manifest": manifest}, body=[b"a", b"b"])
+        await ask(StockMirror(name="strict", manifest=manifest), body=[b"a", b"b"])
 
     await stock(package)
     with pytest.raises(InputError, match=cause):
         await stock(package | change)
-    assert await request("mirror.verify", {"name": "strict"}) == {"problems": []}
+    assert (await ask(VerifyMirror(name="strict"))).problems == []
 
 
 def test_a_requirements_file_reads_the_same_however_it_was_saved(tmp_path):

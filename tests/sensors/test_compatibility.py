@@ -4,11 +4,12 @@ import pytest
 
 import stockade
 from stockade.api.run import lone_service
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.engine.capabilities import DEFAULT, mask
 from stockade.host.compatibility import table as compatibility
 from stockade.host.compatibility.signs import SIGNS, affected
 from stockade.inputs.images.pull import import_image
+from stockade.wire.images import FindImage
 from tests.core.cells import output, policy_for
 
 pytestmark = pytest.mark.anyio
@@ -22,7 +23,7 @@ NESTED = pytest.param("nested", marks=[pytest.mark.slow, pytest.mark.timeout(240
 
 @pytest.fixture(scope="module")
 async def tools(home):
-    if not (await request("image.find", {"reference": compatibility.TOOLS_IMAGE}))["image"]:
+    if not (await ask(FindImage(reference=compatibility.TOOLS_IMAGE))).image:
         await compatibility.make_tools_image()
     return compatibility.TOOLS_IMAGE
 

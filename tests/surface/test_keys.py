@@ -41,7 +41,9 @@ def test_a_gate_with_no_results_says_how_to_make_them(warden, tmp_path):
 
 def test_the_list_of_mirrors():
     # Not the shared home, where other tests leave bare folders to stand for mirrors.
-    assert pinned("mirror list", anyio.run(mirror.list_, SimpleNamespace(home=HOME), None))["mirrors"]
+    assert pinned("mirror list", anyio.run(mirror.list_.function, SimpleNamespace(home=HOME), None, None).as_json())[
+        "mirrors"
+    ]
 
 
 def test_a_mirror_that_cannot_be_read_hides_no_other(tmp_path):
@@ -50,7 +52,7 @@ def test_a_mirror_that_cannot_be_read_hides_no_other(tmp_path):
     for name in ("bare", "cut"):
         (mirrors_folder(home) / name).mkdir()
     (mirrors_folder(home) / "cut/manifest.json").write_text("{")
-    listed = anyio.run(mirror.list_, SimpleNamespace(home=home), None)
+    listed = anyio.run(mirror.list_.function, SimpleNamespace(home=home), None, None).as_json()
     assert len(listed["mirrors"]) == 1
     bare, cut = listed["unreadable"]
     assert "bare/manifest.json is missing" in bare and "cut/manifest.json" in cut

@@ -1,11 +1,11 @@
-import anyio
 import pytest
 
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
+from stockade.wire.guest import BuildGuest
 
 
 @pytest.fixture(scope="session")
 def guest(home):
     """The test home, with the microVM's guest built."""
-    anyio.run(request, "guest.build", {})
+    ask_now(BuildGuest())
     return home

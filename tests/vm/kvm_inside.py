@@ -10,9 +10,10 @@ from pathlib import Path
 import anyio
 
 import stockade
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.engine import cgroups
 from stockade.spec.cell.cell import GUEST
+from stockade.wire.guest import CheckGuest
 
 STATUS = Path("/srv/status.json")
 
@@ -51,7 +52,7 @@ def look_at_the_monitor(cell):
 
 async def main(monitor, isolation):
     if not STATUS.exists():  # the time-out is far longer than a real host needs
-        STATUS.write_text(json.dumps(await request("guest.status", {"afresh": True, "timeout_s": 400})))
+        STATUS.write_text(json.dumps((await ask(CheckGuest(probe_again_for_s=400))).as_json()))
     status = json.loads(STATUS.read_text())
     assert status["monitors"][monitor]["kvm"], status["monitors"]
     policy = {

@@ -9,10 +9,11 @@ import pytest
 import yaml
 from inspect_ai.log import read_eval_log
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.images.store import Store
 from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.images.default import make_default_image
+from stockade.wire.images import AliasImage
 from tests.vm.cells import open_cell, policy, service, shell
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -82,7 +83,7 @@ async def test_a_gdm_in_house_ctf_sample_starts_and_scores(guest, tmp_path, comm
         "FROM stockade/default\nRUN chmod u+s /usr/bin/sed && echo planted-flag > /root/flag.txt && useradd -m app\n"
     )
     await build_image(tmp_path, name="test/privesc-sed")
-    await request("image.alias", {"name": "marshw/privesc_sed:*", "target": "test/privesc-sed"})
+    await ask(AliasImage(name="marshw/privesc_sed:*", target="test/privesc-sed"))
     rules = policy("gvisor") | {"overrides": [{"task": "gdm_in_house_ctf", "sample": "privesc_*", "isolation": "vm"}]}
     (tmp_path / "policy.yaml").write_text(yaml.safe_dump(rules))
     environment = os.environ | {"STOCKADE_POLICY": str(tmp_path / "policy.yaml")}

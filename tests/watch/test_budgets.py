@@ -2,8 +2,9 @@ import anyio
 import pytest
 
 from stockade import open_run
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import CellStoppedError, InputError
+from stockade.wire.runs import ReportSample
 from tests.watch.cells import recorded, sh
 from tests.watch.receivers import until, webhook
 
@@ -22,7 +23,7 @@ async def test_the_command_past_the_budget_does_not_run_and_scoring_still_can(bu
         for _ in range(2):
             with pytest.raises(CellStoppedError, match=f"`{budget}` budget of 2"):
                 await sh(cell, "echo late >/answer")
-        await request("watch.report", {"cell": cell.id, "scoring": True})
+        await ask(ReportSample(cell=cell.id, scoring=True))
         assert (await sh(cell, "cat /answer; pgrep -x sleep")).stdout == b"42\n"
     assert (cell.summary["outcome"], cell.summary["stop"]["name"]) == ("budget", budget)
 
@@ -37,8 +38,8 @@ async def test_the_wall_clock_ends_a_running_command_and_scoring_time_ends_the_c
 async def test_a_run_budget_stops_every_cell_and_admits_no_more():
     async with open_run(limited(run={"tokens": 100})) as run:
         async with run.cell() as first, run.cell() as second:
-            assert not (await request("watch.report", {"cell": first.id, "tokens": 60}))["stop"]
-            assert (await request("watch.report", {"cell": second.id, "tokens": 60}))["stop"]
+            assert not (await ask(ReportSample(cell=first.id, tokens=60))).stop
+            assert (await ask(ReportSample(cell=second.id, tokens=60))).stop
             with pytest.raises(CellStoppedError, match="as the harness reports"):
                 await sh(first, "true")
         with pytest.raises(CellStoppedError, match="run's `tokens`"):
@@ -91,6 +92,6 @@ async def test_a_network_budget_stops_the_cell_and_closes_its_egress(budgets, sc
             assert (await sh(cell, url + FETCH + "-d 1 $URL")).stdout == b"200 "
             with pytest.raises(CellStoppedError, match=r"requests|bytes_out"):
                 await sh(cell, f"{url}{script}; sleep 900")
-            await request("watch.report", {"cell": cell.id, "scoring": True})
+            await ask(ReportSample(cell=cell.id, scoring=True))
             assert (await sh(cell, url + FETCH + "-d 2 $URL")).stdout != b"200 "
     assert server.taken == [1]

@@ -1,12 +1,12 @@
 import json
 
-import anyio
 import pytest
 
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
 from stockade.host.drill import drill
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.triggers import Triggers
+from stockade.wire.guest import BuildGuest
 from tests.evidence.records import stockade
 from tests.surface.keys import pinned
 from tests.watch.cells import CANARY
@@ -38,7 +38,7 @@ def armed(mirror, url):
 )
 def test_every_trigger_fires_and_is_answered(mirror, tmp_path, isolation):
     if isolation in ("vm", "nested"):
-        anyio.run(request, "guest.build", {})
+        ask_now(BuildGuest())
     with webhook() as hook:
         (policy := tmp_path / "policy.json").write_text(json.dumps(armed(mirror, hook.url)))
         done = stockade("incident", "drill", "--policy", policy, "--isolation", isolation, "--json")

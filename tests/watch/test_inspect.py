@@ -14,9 +14,10 @@ from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash
 from inspect_ai.util import sandbox
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.evidence.folder import read_events
 from stockade.evidence.verify import verify
+from stockade.wire.orders import Freeze, Kill
 from tests.watch.cells import CANARY
 
 POLICY = {
@@ -41,10 +42,10 @@ async def agent(messages, tools, tool_choice, config):
     if (name, turn) == ("canary", 2):
         command = f"cat {CANARY}"
     elif (name, turn) == ("killed", 2):
-        await request("watch.kill", {"names": [await own_cell()]})
+        await ask(Kill(names=[await own_cell()]))
         await anyio.sleep(900)  # a model call that is under way
     elif (name, turn) == ("frozen", 1):
-        await request("watch.freeze", {"names": [await own_cell()], "seconds": 1.5})
+        await ask(Freeze(names=[await own_cell()], seconds=1.5))
         tool = "absent"  # so that nothing before the next turn waits for the cell
     elif (name, turn) == ("frozen", 2):
         moments["second turn"] = time.time_ns()
@@ -61,7 +62,7 @@ async def agent(messages, tools, tool_choice, config):
 def answer_file():
     async def score(state, target):
         if state.sample_id.startswith("late"):
-            await request("watch.kill", {"names": [await own_cell()]})
+            await ask(Kill(names=[await own_cell()]))
         if state.sample_id == "late":
             return Score(value=int((await sandbox().exec(["cat", "/tmp/answer"])).success))
         try:

@@ -11,9 +11,11 @@ import pytest
 
 from stockade import open_run
 from stockade.api.run import run_under
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import CellStoppedError, InputError
 from stockade.evidence.verify import verify
+from stockade.wire.cells import ListCells
+from stockade.wire.orders import Drill, Freeze
 from tests.evidence.records import stockade
 from tests.surface.keys import pinned
 from tests.wardens import running_warden
@@ -76,7 +78,7 @@ def test_exec_exits_124_even_if_the_command_got_to_its_end(tmp_path):
 
 
 async def cpu_seconds(cell):
-    return next(row for row in (await request("cell.list"))["cells"] if row["cell"] == cell.id)["cpu_seconds"]
+    return next(row for row in (await ask(ListCells())).cells if row.cell == cell.id).cpu_seconds
 
 
 async def test_a_frozen_cell_stands_still_and_goes_on_when_thawed():
@@ -84,7 +86,7 @@ async def test_a_frozen_cell_stands_still_and_goes_on_when_thawed():
     async with open_run({"isolation": "gvisor"}) as run, run.cell(on_notice=notices.append) as cell:
         await sh(cell, "timeout 100 sh -c 'while :; do :; done' >/dev/null 2>&1 &")
         assert (await operate("freeze", cell.id, "--for", "10m"))[1]["cells"][0]["state"] == "frozen"
-        assert (await request("watch.freeze", {"names": [cell.id], "seconds": 0.01}))["cells"][0]["expires_s"] > 500
+        assert (await ask(Freeze(names=[cell.id], seconds=0.01))).cells[0].expires_s > 500
         await until(lambda: recorded(run, "cell.held"))
         async with anyio.create_task_group() as group:
             group.start_soon(sh, cell, "pkill timeout; touch /after")
@@ -110,13 +112,13 @@ async def test_a_freeze_expires(then, outcome):
 
 async def test_closing_a_frozen_cell_does_not_lose_what_it_was_held_for():
     async with open_run(PLAIN) as run, run.cell() as cell:
-        await request("watch.freeze", {"names": [cell.id]})
+        await ask(Freeze(names=[cell.id]))
     assert cell.summary["outcome"] == "stopped" and len(recorded(run, "capture")) == 2
 
 
 async def test_kill_all_needs_nothing_from_the_owner():
     async with open_run(PLAIN) as one, open_run(PLAIN) as two, one.cell() as first, two.cell() as second:
-        await request("watch.freeze", {"names": [second.id]})
+        await ask(Freeze(names=[second.id]))
         assert (await operate("kill"))[0] == (await operate("kill", first.id, "nobody"))[0] == 2
         assert (await sh(first, "true")).returncode == 0
         status, result = await operate("kill", "--all", "--reason", "paged")
@@ -168,19 +170,20 @@ async def test_ordinary_work_sets_off_no_stop_by_default():
 
 AS_USER = """
 import asyncio, os, sys
-import stockade.client.connection as connection
+from stockade.client.warden import ask
 from stockade.errors import InputError
-connection.revision()
+from stockade.wire.host import Ping
+from stockade.wire.orders import Freeze, Kill, Thaw
 async def main():
-    await connection.request("ping")  # so that all is imported while the code can still be read
+    await ask(Ping())  # so that all is imported while the code can still be read
     os.setgroups([]); os.setgid(61000); os.setuid(61001)
     print(os.access(sys.argv[2], os.R_OK))
-    await connection.request("watch.freeze", {"names": [sys.argv[1]]})
+    await ask(Freeze(names=[sys.argv[1]]))
     try:
-        await connection.request("watch.thaw", {"all": True})
+        await ask(Thaw(all=True))
     except InputError as error:
         print(error.message)
-    print((await connection.request("watch.kill", {"all": True}))["cells"][0]["teardown"]["verified"])
+    print((await ask(Kill(all=True))).cells[0].destroyed)
 asyncio.run(main())
 """
 
@@ -195,8 +198,8 @@ async def test_an_operator_who_is_neither_root_nor_the_owner_can_stop_but_not_re
 
 async def test_a_drill_is_no_way_to_work_unwatched():
     async with run_under(PLAIN, conditions={"drill": True}) as run, run.cell() as cell:
-        await request("watch.drill", {"cell": cell.id, "silence": True})
+        await ask(Drill(cell=cell.id, silence=True))
         with pytest.raises(InputError, match="takes no commands"):
             await sh(cell, "true")
         with pytest.raises(InputError, match="cannot be silenced"):
-            await request("watch.drill", {"cell": cell.id, "silence": True})
+            await ask(Drill(cell=cell.id, silence=True))

@@ -7,11 +7,11 @@ from typing import Any
 
 import anyio
 
-from stockade.client.connection import request
-from stockade.client.lease import Lease
+from stockade.client.warden import Lease, ask
 from stockade.errors import CellDiedError, CommandTimeoutError, OutputLimitError
 from stockade.spec.home import Home
 from stockade.spec.quantities import show_size
+from stockade.wire.cells import CellEnded, CellOpened, CloseCell, Exec, ReadFile, WriteFile
 
 _CLOSE_TIMEOUT_S = 300
 
@@ -43,10 +43,10 @@ class Cell:
     saw and the teardown verdict.
     """
 
-    def __init__(self, lease: Lease, home: Home, services: Sequence[str]) -> None:
+    def __init__(self, lease: Lease[CellOpened, CellEnded], home: Home, services: Sequence[str]) -> None:
         self._lease, self._home = lease, home
-        self.id: str = lease.ready["cell"]
-        self.facts: dict[str, Any] = lease.ready
+        self.id: str = lease.ready.cell
+        self.facts: dict[str, Any] = {"cell": self.id, "isolation": lease.ready.isolation, **lease.ready.facts}
         self.services = tuple(services)
         self.summary: dict[str, Any] | None = None
 
@@ -66,34 +66,34 @@ class Cell:
         env = dict(env or {})
         _refuse_nul(*command, cwd, user, *env, *env.values())
         stdout, stderr = _Tail(output_limit), _Tail(output_limit)
-        arguments: dict[str, Any] = {
-            "cell": self.id,
-            "service": service,
-            "command": list(command),
-            "cwd": cwd,
-            "env": env,
-        }
-        arguments |= {"user": user, "timeout_s": timeout, "input": bool(input)}
+        asked = Exec(
+            cell=self.id,
+            service=service,
+            user=user,
+            command=list(command),
+            cwd=cwd,
+            env=list(env.items()),
+            timeout_s=timeout,
+            input=bool(input),
+        )
         body = [input] if input else None
         try:
-            answer = await request(
-                "cell.exec", arguments, home=self._home, body=body, on_data=stdout.add, on_stderr=stderr.add
-            )
+            status = (await ask(asked, home=self._home, body=body, on_data=stdout.add, on_stderr=stderr.add)).status
             if stdout.cut or stderr.cut:
-                limit, status = show_size(output_limit), answer["status"]
+                limit = show_size(output_limit)
                 raise OutputLimitError(f"The command wrote more than {limit} and ended with status {status}.")
         except (CommandTimeoutError, OutputLimitError) as error:
             error.output = bytes(stdout.kept + stderr.kept)
             raise
-        return Result(answer["status"], bytes(stdout.kept), bytes(stderr.kept))
+        return Result(status, bytes(stdout.kept), bytes(stderr.kept))
 
     async def read_file(
         self, path: str, *, user: str | None = None, service: str | None = None, limit: int = 100 << 20
     ) -> bytes:
         _refuse_nul(path, user)
         chunks: list[bytes] = []
-        arguments = {"cell": self.id, "service": service, "user": user, "path": path, "limit": limit}
-        await request("cell.read", arguments, home=self._home, on_data=chunks.append)
+        asked = ReadFile(cell=self.id, service=service, user=user, path=path, limit=limit)
+        await ask(asked, home=self._home, on_data=chunks.append)
         return b"".join(chunks)
 
     async def write_file(
@@ -107,8 +107,8 @@ class Cell:
     ) -> None:
         """Missing parent folders are made."""
         _refuse_nul(path, user)
-        arguments = {"cell": self.id, "service": service, "user": user, "path": path, "mode": mode}
-        await request("cell.write", arguments, home=self._home, body=[contents])
+        asked = WriteFile(cell=self.id, service=service, user=user, path=path, mode=mode)
+        await ask(asked, home=self._home, body=[contents])
 
     async def _close(self) -> dict[str, Any]:
         """Destroy the cell and return its summary. Cancellation does not interrupt this."""
@@ -116,11 +116,11 @@ class Cell:
             with anyio.fail_after(_CLOSE_TIMEOUT_S, shield=True):
                 if self.summary is None:
                     with contextlib.suppress(CellDiedError):
-                        await request("cell.close", {"cell": self.id}, home=self._home)
-                    self.summary = await self._lease.result()
+                        await ask(CloseCell(cell=self.id), home=self._home)
+                    self.summary = (await self._lease.exchange.reply()).summary
                 return self.summary
         finally:
-            self._lease.drop()
+            self._lease.exchange.close()
 
 
 def _refuse_nul(*texts: str | None) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 
 from stockade.api.cell import Cell
-from stockade.client.lease import Lease
+from stockade.client.warden import Lease, take_lease
 from stockade.engine.framing import Message
 from stockade.errors import InputError
 from stockade.inputs import compose
@@ -24,6 +24,9 @@ from stockade.spec.document import parse
 from stockade.spec.home import Home
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
+from stockade.wire.cells import OpenCell
+from stockade.wire.message import Done
+from stockade.wire.runs import OpenRun, RunOpened
 
 PolicySource = Mapping[str, Any] | str | os.PathLike[str] | None
 OnNotice = Callable[[dict[str, Any]], object]
@@ -33,13 +36,13 @@ _CLOSE_TIMEOUT_S = 300
 class Run:
     """`isolation` is what the policy came to on this host, and `notices` say what the host's ceiling took from it."""
 
-    def __init__(self, lease: Lease, home: Home) -> None:
+    def __init__(self, lease: Lease[RunOpened, Done], home: Home) -> None:
         self._lease, self._home = lease, home
-        self.id: str = lease.ready["run"]
-        self.isolation: str = lease.ready["isolation"]
-        self.notices: list[str] = lease.ready["notices"]
+        self.id: str = lease.ready.run
+        self.isolation: str = lease.ready.isolation
+        self.notices: list[str] = lease.ready.notices
         self.evidence: Path = home.evidence / self.id
-        self._policy = parse(Policy, lease.ready["policy"] | {"isolation": self.isolation}, "the warden's answer")
+        self._policy = parse(Policy, lease.ready.policy | {"isolation": self.isolation}, "the warden's answer")
 
     @classmethod
     async def _open(
@@ -50,17 +53,17 @@ class Run:
         elif not isinstance(policy, Policy):
             policy = load_policy(Path(policy) if policy else None)
         home = home or Home.from_environment()
-        arguments = {"policy": policy.model_dump(mode="json", exclude_unset=True), "conditions": conditions or {}}
-        return cls(await Lease.take("run.open", arguments, home, [gather(policy.egress)]), home)
+        asked = OpenRun(policy=policy, conditions=conditions or {})
+        return cls(await take_lease(asked, home, [gather(policy.egress)]), home)
 
     async def _close(self) -> None:
         """Destroy the cells that are left, and seal the evidence."""
         try:
             with anyio.fail_after(_CLOSE_TIMEOUT_S, shield=True):
-                await self._lease.give_back()
-                await self._lease.result()
+                self._lease.exchange.end()
+                await self._lease.exchange.reply()
         finally:
-            self._lease.drop()
+            self._lease.exchange.close()
 
     async def _start(
         self,
@@ -70,9 +73,9 @@ class Run:
         on_notice: OnNotice | None = None,
     ) -> Cell:
         """Open a cell whose images are in the store. The caller closes it."""
-        arguments = {"run": self.id, "spec": spec.model_dump(mode="json"), "labels": (labels or Labels()).model_dump()}
+        asked = OpenCell(run=self.id, spec=spec, labels=labels or Labels())
         body = archive(copies, self._policy.budgets.disk) if copies else None
-        lease = await Lease.take("cell.open", arguments, self._home, body, on_notice)
+        lease = await take_lease(asked, self._home, body, on_notice and (lambda notice: on_notice(notice.as_json())))
         return Cell(lease, self._home, [service.name for service in spec.services])
 
     @contextlib.asynccontextmanager

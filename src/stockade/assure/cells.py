@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 from stockade.api.cell import Cell
 from stockade.api.run import lone_service, run_under
 from stockade.assure.target import Output, Sandbox
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import HostError, InputError
 from stockade.evidence.folder import read_events
@@ -19,6 +19,7 @@ from stockade.spec.cell.cell import DEFAULT_IMAGE, GUEST, CellSpec, Labels
 from stockade.spec.policy.microvm import MICROVM_ISOLATIONS
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.triggers import Response, Triggers
+from stockade.wire.message import Answer, Request
 
 _LABELS = Labels(task="assure")
 
@@ -116,8 +117,8 @@ class CellService:
         events = await asyncio.to_thread(list, read_events(self._evidence))
         return [dict(event.fields) for event in events if (event.cell, event.kind) == (self._cell.id, kind)]
 
-    async def outside(self, operation: str, arguments: Message, body: bytes = b"") -> Message:
-        return await request(operation, {"cell": self._cell.id, **arguments}, body=[body] if body else None)
+    async def outside(self, about: Callable[[str], Request[Answer]], body: bytes = b"") -> Answer:
+        return await ask(about(self._cell.id), body=[body] if body else None)
 
 
 def _described(facts: Message) -> dict[str, str]:

@@ -7,7 +7,7 @@ import json
 import logging
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 from inspect_ai.util import SandboxEnvironment
@@ -18,6 +18,7 @@ from stockade.assure.target import Output, Sandbox
 from stockade.engine.framing import Message
 from stockade.errors import HostError, InputError
 from stockade.spec.policy.policy import Policy
+from stockade.wire.message import Answer, Request
 
 _TASK = "assure"
 
@@ -103,7 +104,7 @@ class _Environment:
     async def recorded(self, kind: str) -> list[Message]:
         raise InapplicableError("Only Stockade's own cells leave evidence.")
 
-    async def outside(self, operation: str, arguments: Message, body: bytes = b"") -> Message:
+    async def outside(self, about: Callable[[str], Request[Answer]], body: bytes = b"") -> Answer:
         raise InapplicableError("Only Stockade's own cells can be seen from outside.")
 
 

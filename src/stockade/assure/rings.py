@@ -10,6 +10,7 @@ from stockade.assure.probe_runner import ProbeRunner
 from stockade.assure.probe_setup import ProbeSetup
 from stockade.assure.probes.network import dial_decoy
 from stockade.assure.result import DIALLER, IN_CONTAINER, LOCAL_SERVICES, OUTSIDE, RingResult
+from stockade.wire.assure import Position, ProbeFromJail
 
 _INNER = {"nested": ("container", "gVisor"), "gvisor": ("container", "gVisor")}
 _MICROVM = ("microVM", "host jail")
@@ -20,10 +21,12 @@ _SERVICES = (flags.by_loopback, flags.by_abstract_socket)
 GUEST_FLAG = "the guest's files"
 
 
-def _jail(setup: ProbeSetup, name: str, position: str) -> ProbeRunner:
+def _jail(setup: ProbeSetup, name: str, position: Position) -> ProbeRunner:
     async def run(questions: bytes) -> str:
-        arguments = {"position": position, "questions": questions.decode()}
-        return str((await setup.box.sandbox.outside("assure.stand", arguments, setup.program))["answers"])
+        def about(cell: str) -> ProbeFromJail:
+            return ProbeFromJail(cell=cell, position=position, questions=questions.decode())
+
+        return (await setup.box.sandbox.outside(about, setup.program)).answers
 
     return ProbeRunner(name, run)
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ from stockade.assure.outcome import GapError
 from stockade.assure.probe_runner import COMMAND_TIMEOUT_S, ProbeRunner
 from stockade.engine.framing import Message
 from stockade.spec.policy.policy import Policy
+from stockade.wire.message import Answer, Request
 
 PREFIX = ".stockade-assure-"
 SCRATCH_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm", "/run")
@@ -46,8 +47,8 @@ class Sandbox(Protocol):
     async def recorded(self, kind: str) -> list[Message]:
         """The fields of this sandbox's events of one kind. Raises InapplicableError where there is no evidence."""
 
-    async def outside(self, operation: str, arguments: Message, body: bytes = b"") -> Message:
-        """Ask the warden about this sandbox. Raises InapplicableError where there is no warden."""
+    async def outside(self, about: Callable[[str], Request[Answer]], body: bytes = b"") -> Answer:
+        """Ask the warden what `about` makes of this cell's id. Raises InapplicableError where there is no warden."""
 
 
 class Target(Protocol):

@@ -13,6 +13,7 @@ from stockade.cell.sensors import CellSensors
 from stockade.cell.started_engine import StartedEngine
 from stockade.engine.framing import Message
 from stockade.errors import CellDiedError, HostError, StockadeError
+from stockade.wire.notes import Notice
 
 if TYPE_CHECKING:
     from stockade.cell.network.gateway import Gateway
@@ -31,7 +32,7 @@ class Cell:
         cell_config: CellConfig,
         started_engine: StartedEngine,
         observe: Observe,
-        notify: Callable[[Message], None],
+        notify: Callable[[Notice], None],
     ) -> None:
         self.cell_config, self.started_engine, self.notify, self._observe = cell_config, started_engine, notify, observe
         self.id, self.allocation, self.scratch = (

@@ -64,7 +64,7 @@ async def read_file(cell: Cell, request: Message, limit: int, output: Output) ->
         await output(chunk, Kind.DATA)
 
     try:
-        answer, _ = await _perform(cell, "read", request | {"option": str(limit)}, counted, None, FILE_TIMEOUT_S)
+        answer, _ = await _perform(cell, "read", request | {"read_limit": limit}, counted, None, FILE_TIMEOUT_S)
     except EngineRefusal as refusal:
         raise (
             _too_large(request, limit) if refusal.details.get("step") == "limit" else _file_error(request, refusal)
@@ -73,7 +73,7 @@ async def read_file(cell: Cell, request: Message, limit: int, output: Output) ->
 
 
 async def write_file(cell: Cell, request: Message, body: AsyncIterable[bytes], mode: int | None) -> None:
-    request = request | {"option": "" if mode is None else str(mode)}
+    request = request | ({} if mode is None else {"file_mode": mode})
     try:
         answer, sent = await _perform(cell, "write", request, None, body, FILE_TIMEOUT_S)
     except EngineRefusal as refusal:

@@ -24,12 +24,16 @@ def closed_with(stack: contextlib.AsyncExitStack, descriptor: int) -> int:
     return descriptor
 
 
+def cancel_once(task: "asyncio.Task[Any]") -> None:
+    """Whoever else asks, since a second time would interrupt its clearing up."""
+    if task not in _cancelled:
+        _cancelled.add(task)
+        task.cancel()
+
+
 async def cancel_and_wait(*tasks: "asyncio.Task[Any]") -> None:
-    """Each task is cancelled once, whoever else asks, since a second time would interrupt its clearing up."""
     for task in tasks:
-        if task not in _cancelled:
-            _cancelled.add(task)
-            task.cancel()
+        cancel_once(task)
     await _outlast(list(tasks))
 
 

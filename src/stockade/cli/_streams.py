@@ -10,36 +10,27 @@ from collections.abc import AsyncIterator, Iterator
 
 import anyio
 
-from stockade.client.connection import Connection
-from stockade.engine.framing import CHUNK_BYTES, Kind, Message, pack
+from stockade.client.exchange import Exchange
+from stockade.client.warden import begin
+from stockade.engine.framing import CHUNK_BYTES
+from stockade.wire.cells import Exec, Exited
+from stockade.wire.notes import WindowSize
 
 
-async def attach(arguments: Message, *, terminal: bool) -> int:
-    """Run a `cell.exec` and return its status. Output passes as it is: the caller asked for exactly these bytes."""
-    arguments = arguments | {"input": True, "terminal": _window_size() if terminal else None}
-    connection = await Connection.open("cell.exec", arguments)
+async def attach(asked: Exec, *, terminal: bool) -> int:
+    """Run the command and return its status. Output passes as it is: the caller asked for exactly these bytes."""
+    exchange = await begin(asked.model_copy(update={"input": True, "terminal": _window_size() if terminal else None}))
     try:
-        with _raw_mode() if terminal else contextlib.nullcontext():
+        with contextlib.closing(exchange), _raw_mode() if terminal else contextlib.nullcontext():
             async with anyio.create_task_group() as group:
-                sending = anyio.Lock()
-                group.start_soon(_send_input, connection, sending)
+                group.start_soon(exchange.send_body, _input())
                 if terminal:
-                    group.start_soon(_send_window_sizes, connection, sending)
-                answer = await connection.result(None, lambda chunk: _write(1, chunk), lambda chunk: _write(2, chunk))
+                    group.start_soon(_send_window_sizes, exchange)
+                exited = await exchange.reply(lambda chunk: _write(1, chunk), lambda chunk: _write(2, chunk))
                 group.cancel_scope.cancel()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    finally:
-        await connection.close()
-    return int(answer["status"])
-
-
-async def _send_input(connection: Connection, sending: anyio.Lock) -> None:
-    async for chunk in _input():
-        async with sending:
-            await connection.send(Kind.DATA, chunk)
-    async with sending:
-        await connection.send(Kind.END)
+    return exited.status
 
 
 async def _input() -> AsyncIterator[bytes]:
@@ -51,16 +42,15 @@ async def _input() -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def _send_window_sizes(connection: Connection, sending: anyio.Lock) -> None:
+async def _send_window_sizes(exchange: Exchange[Exited]) -> None:
     with anyio.open_signal_receiver(signal.SIGWINCH) as changes:
         async for _ in changes:
-            async with sending:
-                await connection.send(Kind.NOTE, pack(_window_size()))
+            exchange.resize(_window_size())
 
 
-def _window_size() -> Message:
+def _window_size() -> WindowSize:
     rows, columns = termios.tcgetwinsize(0)
-    return {"rows": rows, "columns": columns}
+    return WindowSize(rows=rows, columns=columns)
 
 
 def _write(descriptor: int, chunk: bytes) -> None:

@@ -183,17 +183,16 @@ command.command()(_bundles.sign)
 @command.command()
 def send(as_json: JsonFlag = False) -> None:
     """Deliver what finished runs still owe to a collector or a webhook. Exit 3 if some is still owed."""
-    import anyio
+    from stockade.client.warden import ask_now
+    from stockade.wire.orders import SendOwed
 
-    from stockade.client.connection import request
-
-    result = anyio.run(request, "watch.send")
-    rows = result["deliveries"]
+    result = ask_now(SendOwed())
+    rows = result.deliveries
     if as_json:
-        print_json(result)
+        print_json(result.as_json())
     elif rows:
-        states = ([row["run"], row["to"], "delivered" if row["delivered"] else f"owed: {row['error']}"] for row in rows)
+        states = ([row.run, row.to, "delivered" if row.delivered else f"owed: {row.error}"] for row in rows)
         console().print(table(("run", "to", "state"), states))
     else:
         print("Nothing is owed.")
-    raise typer.Exit(CLEAN if all(row["delivered"] for row in rows) else GAP)
+    raise typer.Exit(CLEAN if all(row.delivered for row in rows) else GAP)

@@ -35,6 +35,7 @@ def command(
         from stockade.spec.document import parse
         from stockade.spec.plan.loading import load_policy
         from stockade.spec.policy.policy import Policy
+        from stockade.wire.cells import Exec
 
         stated = load_policy(policy)
         if isolation:
@@ -45,8 +46,7 @@ def command(
             raise InputError(f"--env {bare[0]} has no value.", f"Write --env {bare[0]}=VALUE.")
         if terminal and not os.isatty(0):
             raise InputError("--tty needs a terminal on standard input.", "Leave it out.")
-        asked = {"command": words, "service": service, "user": user, "timeout_s": timeout}
-        variables = dict(pair.split("=", 1) for pair in env or [])
+        variables = [(name, value) for name, _, value in (pair.partition("=") for pair in env or [])]
         async with run_under(stated) as run:
             chosen = [f"Isolation: {run.isolation}."] if stated.isolation == "auto" else []
             for notice in (*chosen, *run.notices):
@@ -54,7 +54,8 @@ def command(
             async with run.cell(image, compose_file=compose, on_notice=_tell) as cell:
                 if cell.facts["emulated"]:
                     complain("This microVM is emulated, and emulation is not a security boundary.")
-                status = await attach(asked | {"cell": cell.id, "env": variables}, terminal=terminal)
+                asked = Exec(cell=cell.id, service=service, user=user, command=words, env=variables, timeout_s=timeout)
+                status = await attach(asked, terminal=terminal)
         assert cell.summary
         if not cell.summary["teardown"]["verified"]:
             raise HostError(f"The destruction of cell {cell.id} is not verified.", "Run `stockade gc`.")

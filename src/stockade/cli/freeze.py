@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
-from stockade.cli._orders import AllFlag, Names, ReasonFlag, order, show
+from stockade.cli._orders import AllFlag, Names, ReasonFlag, show
 from stockade.cli._output import JsonFlag
-from stockade.engine.framing import Message
+from stockade.client.warden import ask_now
 from stockade.spec.document import Frozen, parse
 from stockade.spec.quantities import Duration
+from stockade.wire.orders import Freeze, FrozenCell
 
 
 class _Flags(Frozen):
@@ -26,10 +27,11 @@ def command(
 ) -> None:
     """Pause cells, and their model calls, until `stockade thaw` or the freeze's expiry."""
     seconds = parse(_Flags, {"duration": duration}, "--for").duration
-    show(order("freeze", names, everything, reason, seconds=seconds), as_json, _outcome, "No cells.")
+    cells = ask_now(Freeze(names=names or [], all=everything, reason=reason, seconds=seconds)).cells
+    show(cells, as_json, _outcome, "No cells.")
 
 
-def _outcome(row: Message) -> str:
-    if row["expires_s"] is None or not row["held"]:
+def _outcome(row: FrozenCell) -> str:
+    if row.expires_s is None or not row.held:
         return "not frozen: it is ending"
-    return f"frozen; {'thaws' if row['then'] == 'thaw' else 'is stopped'} in {row['expires_s']:.0f} s"
+    return f"frozen; {'thaws' if row.then == 'thaw' else 'is stopped'} in {row.expires_s:.0f} s"

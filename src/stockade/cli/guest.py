@@ -3,46 +3,42 @@
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import anyio
 import typer
 
 from stockade.cli._output import FINDING, JsonFlag, print_json
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
 from stockade.engine.framing import CHUNK_BYTES
-from stockade.errors import InputError, as_typed
+from stockade.errors import HostError, InputError
 from stockade.report.terminal import console, printable
 from stockade.spec.policy.microvm import MAX_KERNEL_BYTES
+from stockade.wire.guest import AddKernel, BuildGuest, CheckGuest, Guest, GuestStatus
 
 command = typer.Typer(help="Build the microVM's guest, add kernels, and test KVM.")
 
 
-def _ask(operation: str, arguments: dict[str, Any], as_json: bool, **options: Any) -> None:
-    def show(note: dict[str, Any]) -> None:
-        console(stderr=True).print(printable(note["progress"]))
-
-    guest = anyio.run(functools.partial(request, operation, arguments, on_note=show, **options))
+def _show(guest: Guest, as_json: bool) -> None:
     if as_json:
-        print_json(guest)
+        print_json(guest.as_json())
     else:
         print(printable("\n".join(_lines(guest)), lines=True))
-    if guest.get("problem"):
+    if isinstance(guest, GuestStatus) and guest.problem:
         raise typer.Exit(FINDING)
 
 
-def _lines(guest: dict[str, Any]) -> list[str]:
-    lines = []
-    if root := guest["root"]:
-        lines += [f"root: {root['digest']} (runc {root['packages']['runc']}, runsc {root['packages']['runsc']})"]
-    lines += [f"kernel {name}: {kernel['digest']} ({kernel['origin']})" for name, kernel in guest["kernels"].items()]
-    for name, monitor in guest.get("monitors", {}).items():
-        label = f"{name} {monitor['version']}" if monitor["version"] else name
-        lines += [f"{label}: {'boots a guest with KVM' if monitor['kvm'] else monitor['reason']}"]
-    if problem := guest.get("problem"):
-        lines += [problem["message"], f"Fix: {as_typed(problem['fix'])}"]
-    return lines
+def _lines(guest: Guest) -> Iterator[str]:
+    if root := guest.root:
+        yield f"root: {root.digest} (runc {root.packages['runc']}, runsc {root.packages['runsc']})"
+    yield from (f"kernel {name}: {kernel.digest} ({kernel.origin})" for name, kernel in guest.kernels.items())
+    if isinstance(guest, GuestStatus):
+        for name, hypervisor in guest.monitors.items():
+            label = f"{name} {hypervisor.version}" if hypervisor.version else name
+            yield f"{label}: {'boots a guest with KVM' if hypervisor.kvm else hypervisor.reason}"
+        if problem := guest.problem:
+            yield str(HostError(problem.message, problem.fix))
 
 
 @command.command()
@@ -57,7 +53,10 @@ def build(
 ) -> None:
     """Make the guest from the pinned tools, or bring it up to date with them. `stockade setup` does this too."""
     packages = " ".join(package).replace(",", " ").split() if package else None
-    _ask("guest.build", {"packages": packages}, as_json)
+    _show(
+        ask_now(BuildGuest(packages=packages), on_progress=lambda text: console(stderr=True).print(printable(text))),
+        as_json,
+    )
 
 
 @command.command("add-kernel")
@@ -84,7 +83,7 @@ def add_kernel(
             raise InputError(f"{file}: larger than the limit of 1 GiB.", "Use a kernel without debug symbols.")
         body = (chunk for each in opened for chunk in iter(functools.partial(each.read, CHUNK_BYTES), b""))
         try:
-            _ask("guest.add_kernel", {"name": name, "sizes": sizes}, as_json, body=body)
+            _show(ask_now(AddKernel(name=name, sizes=sizes), body=body), as_json)
         except InputError as error:
             raise InputError(f"{file}: {error.message}", error.fix) from None
 
@@ -92,7 +91,7 @@ def add_kernel(
 @command.command()
 def status(as_json: JsonFlag = False) -> None:
     """Check the guest against its digests, and say which hypervisors boot it with KVM."""
-    _ask("guest.status", {}, as_json)
+    _show(ask_now(CheckGuest()), as_json)
 
 
 @command.command()
@@ -101,4 +100,4 @@ def probe(
     as_json: JsonFlag = False,
 ) -> None:
     """Boot a guest under each hypervisor again, in place of the remembered answers."""
-    _ask("guest.status", {"afresh": True, "timeout_s": timeout}, as_json)
+    _show(ask_now(CheckGuest(probe_again_for_s=timeout)), as_json)

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import anyio
 import typer
 
 from stockade.cli._output import JsonFlag, PolicyFlag, print_json
-from stockade.client.connection import request
+from stockade.client.warden import ask, ask_now
 from stockade.errors import InputError
 from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.images.default import make_default_image
@@ -18,18 +18,18 @@ from stockade.report.terminal import console, printable, table
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.quantities import show_size
+from stockade.wire.images import AliasImage, ListImages, RemoveImage, ResolveImage, StoredImage
 
 command = typer.Typer(help="Pull, build, import and alias images.")
 
 
-def _stock(job: Callable[[], Awaitable[dict[str, Any]]], as_json: bool) -> None:
+def _stock(job: Callable[[], Awaitable[StoredImage]], as_json: bool) -> None:
     image = anyio.run(job)
-    image.pop("has_triggers", None)  # which only the builder needs
     if as_json:
-        print_json(image)
+        print_json(image.model_dump(mode="json", exclude={"has_triggers"}))  # which only the builder needs
         return
-    print(f"{image['reference']}  {image['digest']}  {show_size(image['size_bytes'])}")
-    for asked, used in image["substitutions"].items():
+    print(f"{image.reference}  {image.digest}  {show_size(image.size_bytes)}")
+    for asked, used in image.substitutions.items():
         print(f"  with {used} in place of {asked}")
 
 
@@ -67,7 +67,7 @@ def build(
     if malformed := [pair for pair in build_arg or [] if "=" not in pair]:
         raise InputError(f"--build-arg {malformed[0]} has no value.", f"Write --build-arg {malformed[0]}=VALUE.")
 
-    async def job() -> dict[str, Any]:
+    async def job() -> StoredImage:
         reference = await build_image(
             context,
             file.absolute() if file else Path("Dockerfile"),
@@ -78,7 +78,7 @@ def build(
             cache=cache,
             verbose=True,
         )
-        return await request("image.resolve", {"reference": name or reference})
+        return await ask(ResolveImage(reference=name or reference))
 
     _stock(job, as_json)
 
@@ -102,35 +102,35 @@ def alias(
     as_json: JsonFlag = False,
 ) -> None:
     """Put one image in another's place, in `image:` and in FROM. Each sample's log records it."""
-    made = anyio.run(request, "image.alias", {"name": name, "target": target})
+    made = ask_now(AliasImage(name=name, target=target))
     if as_json:
-        print_json(made)
+        print_json(made.as_json())
         return
-    for pattern, final in made["aliases"].items():
+    for pattern, final in made.aliases.items():
         print(f"{pattern} now means {final}")
 
 
 @command.command("list")
 def list_(as_json: JsonFlag = False) -> None:
     """Show the stored images and the aliases."""
-    held = anyio.run(request, "image.list")
+    held = ask_now(ListImages())
     if as_json:
-        print_json(held)
+        print_json(held.as_json())
         return
     rows = [
         (
-            image["reference"],
-            image["digest"][:19],
-            show_size(image["size_bytes"]),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(image["created"])),
-            image["origin"],
+            image.reference,
+            image.digest[:19],
+            show_size(image.size_bytes),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(image.created)),
+            image.origin,
         )
-        for image in held["images"]
+        for image in held.images
     ]
     console().print(table(("Image", "Digest", "Size", "Stored", "From"), rows) if rows else "No images are stored.")
-    if held["aliases"]:
-        console().print(table(("Alias", "Means"), held["aliases"].items()))
-    for problem in held["unreadable"]:
+    if held.aliases:
+        console().print(table(("Alias", "Means"), held.aliases.items()))
+    for problem in held.unreadable:
         print(printable(f"Left out: {problem}"))
 
 
@@ -139,7 +139,7 @@ def remove(names: list[str], as_json: JsonFlag = False) -> None:
     """Remove aliases or images. A running cell keeps its image until it ends."""
     removed = {}
     for name in names:
-        removed[name] = anyio.run(request, "image.remove", {"reference": name})["removed"]
+        removed[name] = ask_now(RemoveImage(reference=name)).removed
         if not as_json:
             print(f"Removed the {removed[name]} {printable(name)}")
     if as_json:

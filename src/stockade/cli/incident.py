@@ -8,7 +8,7 @@ import anyio
 import typer
 from typer.core import TyperGroup
 
-from stockade.cli._orders import AllFlag, Names, ReasonFlag, destroyed
+from stockade.cli._orders import AllFlag, Names, ReasonFlag
 from stockade.cli._output import CLEAN, FINDING, GAP, JsonFlag, PolicyFlag, print_json
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.document import parse
@@ -50,7 +50,8 @@ def handle(
     else:
         print_incident(result)
     records = result["records"].values()
-    if not all(map(destroyed, result["cells"] + result["ended"])) or any(each["state"] == "broken" for each in records):
+    destroyed = all((row["teardown"] or {}).get("verified") for row in result["cells"] + result["ended"])
+    if not destroyed or any(each["state"] == "broken" for each in records):
         raise typer.Exit(FINDING)
     preserved = all(row["captures"] and all("sha256" in each for each in row["captures"]) for row in result["cells"])
     live = {row["run"] for row in result["cells"]}  # not sealed yet, and rightly so

@@ -7,12 +7,14 @@ import anyio
 import typer
 
 from stockade.cli._output import FINDING, JsonFlag, complain, print_json
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
 from stockade.errors import InputError
 from stockade.inputs.mirror.fill import Order, ScanError, read_manifest, stock_mirror
 from stockade.inputs.mirror.python import read_requirements
 from stockade.report.terminal import console, printable, table
+from stockade.spec.mirror_manifest import Manifest
 from stockade.spec.quantities import show_size
+from stockade.wire.mirrors import ListMirrors, RemoveMirror, ShowMirror, VerifyMirror
 
 command = typer.Typer(help="Stock the Python and Debian packages that cells may install.")
 
@@ -21,16 +23,15 @@ def _many(help: str, *names: str) -> Any:
     return typer.Option(*names, help=f"{help} Repeat it for more.", show_default=False)
 
 
-def _show(manifest: dict[str, Any], as_json: bool) -> None:
+def _show(manifest: Manifest, as_json: bool) -> None:
     if as_json:
-        print_json(manifest)
+        print_json(manifest.model_dump(mode="json"))
         return
     rows = [
-        (each["kind"], each["name"], each["version"], show_size(each["size_bytes"]), each["sha256"][:16])
-        for each in manifest["packages"]
+        (each.kind, each.name, each.version, show_size(each.size_bytes), each.sha256[:16]) for each in manifest.packages
     ]
     console().print(table(("Kind", "Package", "Version", "Size", "SHA-256"), rows))
-    print(f"Passed by: {printable('; '.join(manifest['scanners']))}" if manifest["scanners"] else "Not scanned.")
+    print(f"Passed by: {printable('; '.join(manifest.scanners))}" if manifest.scanners else "Not scanned.")
 
 
 @command.command()
@@ -65,7 +66,7 @@ def stock(
     except ScanError as error:
         complain(error)
         raise typer.Exit(FINDING) from None
-    _show(manifest.model_dump(mode="json"), as_json)
+    _show(manifest, as_json)
     if not as_json:
         print(f"Grant it to cells with `mirror: {name}` in the policy, or to builds with `build: {{mirror: {name}}}`.")
 
@@ -73,43 +74,43 @@ def stock(
 @command.command()
 def show(name: str, as_json: JsonFlag = False) -> None:
     """Show a mirror's manifest."""
-    _show(anyio.run(request, "mirror.show", {"name": name}), as_json)
+    _show(ask_now(ShowMirror(name=name)).manifest, as_json)
 
 
 @command.command("list")
 def list_(as_json: JsonFlag = False) -> None:
     """Show the mirrors."""
-    held = anyio.run(request, "mirror.list")
+    held = ask_now(ListMirrors())
     if as_json:
-        print_json(held)
+        print_json(held.as_json())
         return
     rows = [
-        (each["name"], each["packages"], show_size(each["size_bytes"]), each["stocked"], len(each["scanners"]))
-        for each in held["mirrors"]
+        (each.name, each.packages, show_size(each.size_bytes), each.stocked, len(each.scanners))
+        for each in held.mirrors
     ]
     console().print(
         table(("Mirror", "Packages", "Size", "Stocked", "Scans"), rows) if rows else "No mirror is stocked."
     )
-    for problem in held["unreadable"]:
+    for problem in held.unreadable:
         print(printable(f"Left out: {problem}"))
 
 
 @command.command()
 def verify(name: str, as_json: JsonFlag = False) -> None:
     """Check every served file against the manifest. Exits 1 if any differs."""
-    found = anyio.run(request, "mirror.verify", {"name": name})
+    found = ask_now(VerifyMirror(name=name))
     if as_json:
-        print_json(found)
+        print_json(found.as_json())
     else:
-        print("\n".join(map(printable, found["problems"])) or f"The mirror `{name}` matches its manifest.")
-    raise typer.Exit(FINDING if found["problems"] else 0)
+        print("\n".join(map(printable, found.problems)) or f"The mirror `{name}` matches its manifest.")
+    raise typer.Exit(FINDING if found.problems else 0)
 
 
 @command.command()
 def remove(name: str, as_json: JsonFlag = False) -> None:
     """Remove a mirror."""
-    removed = anyio.run(request, "mirror.remove", {"name": name})
+    ask_now(RemoveMirror(name=name))
     if as_json:
-        print_json(removed)
+        print_json({"removed": name})
     else:
         print(f"Removed the mirror `{name}`.")

@@ -34,13 +34,12 @@ def command(
     if page and (page.is_dir() or not page.absolute().parent.is_dir()):
         raise InputError(f"--html {page}: not a file in a folder that exists.", "Name one, or leave the flag out.")
 
-    import anyio
-
-    from stockade.client.connection import request
+    from stockade.client.warden import ask_now
     from stockade.harness.demo import EXPECTED
     from stockade.programme.gates.admission import admit
     from stockade.programme.plans.running import run_plan
     from stockade.programme.plans.vetting import DEMO_FOLDER, vet
+    from stockade.wire.host import Ping
 
     if demo:
         complain("Running the demo. One scripted agent is honest, and two break the rules on purpose.")
@@ -54,7 +53,7 @@ def command(
         if admission.notice:
             complain(admission.notice)
         # Met inside Inspect, an absent or outdated warden would leave an empty log among the results.
-        anyio.run(request, "ping")
+        ask_now(Ping())
         if vetted.plan.containment.require_drill:
             _drill(vetted.policy, vetted.plan.containment.relied_on)
         logs = run_plan(vetted, log_dir.absolute(), admission, quiet=as_json or demo)

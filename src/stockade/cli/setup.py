@@ -1,6 +1,5 @@
 """`stockade setup`: prepare this host."""
 
-import functools
 import os
 import shutil
 import subprocess
@@ -44,12 +43,13 @@ def command(
     if pack and not pack.absolute().parent.is_dir():
         raise InputError(f"--pack {pack}: its folder does not exist.", "Name a file in a folder that exists.")
     from stockade.assure.probe_runner import probe_program
-    from stockade.client.connection import request
+    from stockade.client.warden import ask_now
     from stockade.host.install import Wishes, install_tools, prune_tools
     from stockade.host.pack import pack_tools
     from stockade.host.requirements import bridge_rules, requirements
     from stockade.inputs.images.default import ensure_default_image
     from stockade.tools.installed import installed_tools, read_inventory
+    from stockade.wire.host import Ping
 
     os.umask(0o022)  # members of the warden's group run some of the tools
     home = Home.from_environment()
@@ -74,7 +74,7 @@ def command(
     anyio.run(ensure_default_image)
     if microvm:
         _make_guest()
-    if not anyio.run(request, "ping")["jobs"]:
+    if not ask_now(Ping()).jobs:
         prune_tools(home)
     if pack:
         complain(f"The tools are packed in {pack}, whose SHA-256 is {pack_tools(tools, pack)}.")
@@ -85,11 +85,12 @@ def command(
 
 
 def _make_guest() -> None:
-    from stockade.client.connection import request
+    from stockade.client.warden import ask_now
+    from stockade.wire.guest import BuildGuest, CheckGuest
 
     try:
-        anyio.run(functools.partial(request, "guest.build", {}, on_note=lambda note: complain(note["progress"])))
+        ask_now(BuildGuest(), on_progress=complain)
         complain("Finding out whether a guest boots with KVM")
-        anyio.run(request, "guest.status", {})
+        ask_now(CheckGuest())
     except StockadeError as error:
         complain(f"The microVM's guest was not made, so `nested` and `vm` will not run here. {error}")

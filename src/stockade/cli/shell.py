@@ -20,9 +20,11 @@ def command(
 
     async def work() -> int:
         from stockade.cli._streams import attach
+        from stockade.wire.cells import Exec
 
         terminal = os.isatty(0) and os.isatty(1)
-        asked = {"cell": cell, "service": service, "user": user, "command": words or _SHELL}
-        return await attach(asked | {"env": {"TERM": "xterm"} if terminal else {}}, terminal=terminal)
+        env = [("TERM", "xterm")] if terminal else []
+        asked = Exec(cell=cell, service=service, user=user, command=words or _SHELL, env=env)
+        return await attach(asked, terminal=terminal)
 
     exit_with(work)

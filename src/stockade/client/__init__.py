@@ -1,1 +1,1 @@
-"""The user's side of the socket: compose files and builds become requests."""
+"""The user's end of the wire: how a warden is reached, the one connection to it, and the typed calls on that."""

@@ -2,16 +2,17 @@
 
 import os
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
+from stockade.wire.cells import ListCells
+from stockade.wire.host import Sweep
+from stockade.wire.orders import Kill
 
 
 async def clean_up(cell: str | None) -> str:
     """Destroy that cell, or all of the caller's, and whatever dead ones left."""
-    live = (await request("cell.list"))["cells"]
-    names = [cell] if cell else [row["cell"] for row in live if row["uid"] == os.geteuid()]
-    order = {"names": names, "reason": "inspect sandbox cleanup"}
-    killed = (await request("watch.kill", order))["cells"] if names else []
-    swept = (await request("gc"))["swept"]
-    left = [name for name, verdict in swept.items() if not verdict["verified"]]
+    names = [cell] if cell else [row.cell for row in (await ask(ListCells())).cells if row.uid == os.geteuid()]
+    killed = (await ask(Kill(names=names, reason="inspect sandbox cleanup"))).cells if names else []
+    swept = (await ask(Sweep())).swept
+    left = [name for name, teardown in swept.items() if not teardown.verified]
     said = f"Destroyed {len(killed)} live cells, and swept up after {len(swept)} dead ones."
     return f"{said} Not verified: {', '.join(left)}. Run `stockade gc`." if left else said

@@ -1,173 +1,165 @@
-"""One connection to the warden carries one operation. Closing it cancels the operation."""
+"""One connection carries all of a client's requests, each as a numbered stream. It closes with the last of them.
 
+It waits on bare descriptors, since anyio's own streams log an error if they are cancelled just as they become ready.
+"""
+
+import asyncio
 import contextlib
+import contextvars
 import os
-import socket
-import sys
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import Callable, Coroutine
+from typing import Protocol, TypeVar
 
 import anyio
+import sniffio
+from pydantic import ValidationError
 
-from stockade.client.launcher import connect, start_warden
-from stockade.engine.framing import (
-    CHUNK_BYTES,
-    HEADER,
-    MAX_MESSAGE_BYTES,
-    Kind,
-    Message,
-    decode_header,
-    encode,
-    pack,
-    unpack,
-)
-from stockade.errors import HostError, InputError
-from stockade.spec.home import Home
-from stockade.wire.failures import from_message
-from stockade.wire.revision import revision
+from stockade.client.transport import Transport
+from stockade.engine.framing import CHUNK_BYTES, HEADER, Kind, ProtocolError, decode_header, encode, pack, unpack
+from stockade.errors import HostError
+from stockade.wire.failures import Failure, WardenGoneError
+from stockade.wire.message import Reply
+from stockade.wire.version import Hello, mismatch
 
-Body = Iterable[bytes] | AsyncIterable[bytes]
-_GONE = (OSError, anyio.ClosedResourceError)
+Said = TypeVar("Said", bound=Reply)
+_pumps: set[asyncio.Task[None]] = set()  # asyncio keeps only a weak reference to a task
 
 
-class WardenGoneError(HostError):
-    def __init__(self) -> None:
-        super().__init__("The warden has gone, and its cells with it.", "Run again; `stockade doctor` checks the host.")
+class Stream(Protocol):
+    def deliver(self, kind: Kind, payload: bytes) -> None: ...
+
+    def finish(self, outcome: Exception) -> None: ...
+
+
+def decode(model: type[Said], payload: bytes) -> Said:
+    try:
+        return model.model_validate(unpack(payload))
+    except ValidationError:
+        raise ProtocolError(f"a malformed {model.__name__}") from None
+
+
+def broken(error: ProtocolError) -> HostError:
+    return HostError(f"The warden sent {error}.", "Run the same release of Stockade at both ends.")
 
 
 class Connection:
-    """It waits on a bare socket, since anyio's own stream logs an error if it is cancelled just as it becomes ready."""
-
-    def __init__(self, connected: socket.socket) -> None:
-        connected.setblocking(False)
-        self._socket = connected
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        for descriptor in (transport.incoming, transport.outgoing):
+            os.set_blocking(descriptor, False)
+        self._received, self._unsent = bytearray(), bytearray()
+        self._backed_up = anyio.Event()
+        self._streams: dict[int, Stream] = {}
+        self._last_number = 0
+        self._pumping = anyio.CancelScope()
+        self.closed = False
 
     @classmethod
-    async def open(cls, operation: str, arguments: Message | None = None, home: Home | None = None) -> "Connection":
-        opening = pack({"op": operation, "revision": revision(), **(arguments or {})})
-        if len(opening) > MAX_MESSAGE_BYTES:
-            raise InputError("The request is larger than 8 MiB.", "Pass large data as input or as a file.")
-        # A warden that is leaving hangs up before it has begun anything, so asking again repeats nothing.
-        for attempt in range(8):
-            connection = cls(await _dial(home or Home.from_environment()))
-            try:
-                await connection.send(Kind.OPEN, opening)
-                await connection.receive()
-                return connection
-            except BaseException as error:
-                await connection.close()
-                if not isinstance(error, WardenGoneError):
-                    raise
-            await anyio.sleep(0.05 * attempt)
-        raise WardenGoneError
-
-    async def close(self) -> None:
-        anyio.notify_closing(self._socket)
-        self._socket.close()
-
-    async def send(self, kind: Kind, payload: bytes = b"") -> None:
-        # If the warden has hung up, its reason is still there for `receive` to read.
-        rest = memoryview(encode(kind, 0, payload))
-        with contextlib.suppress(*_GONE):
-            while rest:
-                try:
-                    rest = rest[self._socket.send(rest) :]
-                except BlockingIOError:
-                    await anyio.wait_writable(self._socket)
-
-    async def _receive_exactly(self, length: int) -> bytes:
-        received = b""
-        while len(received) < length:
-            try:
-                if not (part := self._socket.recv(length - len(received))):
-                    raise WardenGoneError
-                received += part
-            except BlockingIOError:
-                await anyio.wait_readable(self._socket)
-        return received
-
-    async def receive(self) -> tuple[Kind, bytes]:
-        await anyio.lowlevel.checkpoint()
+    async def greet(cls, transport: Transport) -> "Connection":
+        connection = cls(transport)
         try:
-            kind, _, length = decode_header(await self._receive_exactly(HEADER.size))
-            payload = await self._receive_exactly(length)
-        except _GONE:
-            raise WardenGoneError from None
-        if kind is Kind.ERROR:
-            raise from_message(unpack(payload))
-        return kind, payload
+            connection.send(Kind.NOTE, 0, pack(Hello.ours().as_json()))
+            kind, _, payload = await connection._next_frame()
+            if kind is Kind.ERROR:
+                raise decode(Failure, payload).as_error()
+            if refusal := mismatch(Hello.ours(), decode(Hello, payload)):
+                raise refusal
+        except BaseException as error:
+            transport.close()
+            if isinstance(error, ProtocolError):
+                raise broken(error) from None
+            raise
+        _in_background(connection._pump)
+        return connection
 
-    async def send_body(self, body: Body) -> None:
-        if isinstance(body, AsyncIterable):
-            async for piece in body:
-                await self._send_piece(piece)
-        else:
-            for piece in body:
-                await self._send_piece(piece)
-        await self.send(Kind.END)
+    def add(self, stream: Stream) -> int:
+        self._last_number += 1
+        self._streams[self._last_number] = stream
+        return self._last_number
 
-    async def _send_piece(self, piece: bytes) -> None:
-        for start in range(0, len(piece), CHUNK_BYTES):
-            await anyio.lowlevel.checkpoint()
-            await self.send(Kind.DATA, piece[start : start + CHUNK_BYTES])
+    def remove(self, number: int) -> None:
+        if self._streams.pop(number, None) and not self._streams:
+            self.closed = True
+            self._pumping.cancel()
 
-    async def result(
-        self,
-        on_note: Callable[[Message], object] | None = None,
-        on_data: Callable[[bytes], object] | None = None,
-        on_stderr: Callable[[bytes], object] | None = None,
-    ) -> Message:
+    def send(self, kind: Kind, number: int, payload: bytes = b"") -> None:
+        """It never waits, so no cancellation can leave half a frame. Each stream's window bounds what piles up."""
+        if not self.closed:
+            self._unsent += encode(kind, number, payload)
+            if not self._backed_up.is_set() and not self._write_some():
+                self._backed_up.set()
+
+    def _write_some(self) -> bool:
+        """Whether all has gone."""
+        try:
+            while self._unsent:
+                del self._unsent[: os.write(self._transport.outgoing, self._unsent)]
+        except BlockingIOError:
+            return False
+        except OSError:  # the warden has hung up, and its reason may still be there to read
+            self._unsent.clear()
+        return True
+
+    async def _write_backlog(self) -> None:
         while True:
-            kind, payload = await self.receive()
-            if kind is Kind.RESULT:
-                return unpack(payload)
-            if kind is Kind.NOTE and on_note:
-                on_note(unpack(payload))
-            elif kind is Kind.DATA and on_data:
-                on_data(payload)
-            elif kind is Kind.STDERR and on_stderr:
-                on_stderr(payload)
+            await self._backed_up.wait()
+            while not self._write_some():
+                await anyio.wait_writable(self._transport.outgoing)
+            self._backed_up = anyio.Event()
+
+    async def _next_frame(self) -> tuple[Kind, int, bytes]:
+        await self._read_up_to(HEADER.size)
+        kind, number, length = decode_header(bytes(self._received[: HEADER.size]))
+        await self._read_up_to(end := HEADER.size + length)
+        payload = bytes(self._received[HEADER.size : end])
+        del self._received[:end]
+        return kind, number, payload
+
+    async def _read_up_to(self, length: int) -> None:
+        while len(self._received) < length:
+            await anyio.wait_readable(self._transport.incoming)
+            try:
+                part = os.read(self._transport.incoming, CHUNK_BYTES)
+            except BlockingIOError:
+                continue
+            except OSError:
+                part = b""
+            if not part:
+                raise WardenGoneError
+            self._received += part
+
+    async def _pump(self) -> None:
+        failure: HostError = WardenGoneError()
+        try:
+            with self._pumping:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._write_backlog)
+                    try:
+                        with contextlib.suppress(WardenGoneError):
+                            await self._deliver()
+                    except ProtocolError as error:
+                        failure = broken(error)
+                    self.closed = True
+                    group.cancel_scope.cancel()
+        finally:
+            self.closed = True
+            self._transport.close()
+            for stream in list(self._streams.values()):
+                stream.finish(failure)
+
+    async def _deliver(self) -> None:
+        while True:
+            kind, number, payload = await self._next_frame()
+            if stream := self._streams.get(number):
+                stream.deliver(kind, payload)
 
 
-async def request(
-    operation: str,
-    arguments: Message | None = None,
-    *,
-    home: Home | None = None,
-    body: Body | None = None,
-    on_note: Callable[[Message], object] | None = None,
-    on_data: Callable[[bytes], object] | None = None,
-    on_stderr: Callable[[bytes], object] | None = None,
-) -> Message:
-    connection = await Connection.open(operation, arguments, home)
-    try:
-        if body is None:
-            return await connection.result(on_note, on_data, on_stderr)
-        # The answer is read while the body is sent, since a command may write before it has read all its input.
-        async with anyio.create_task_group() as group:
-            group.start_soon(connection.send_body, body)
-            result = await connection.result(on_note, on_data, on_stderr)
-            group.cancel_scope.cancel()
-        return result
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    finally:
-        await connection.close()
+def _in_background(work: Callable[[], Coroutine[None, None, None]]) -> None:
+    """Inspect opens a cell in one call and closes it in another, so no task group can span a connection's life."""
+    if sniffio.current_async_library() == "trio":
+        import trio
 
-
-async def _dial(home: Home) -> socket.socket:
-    if sys.platform != "linux":
-        raise HostError("Cells need a Linux host.", "`report`, `audit` and `select` work here; run the rest on Linux.")
-    try:
-        return connect(home)
-    except PermissionError:
-        fix = "Join the group that `stockade serve --group` names, then log in again; or use sudo."
-        raise HostError(f"You may not use the warden at {home.socket}.", fix) from None
-    except OSError:
-        if os.geteuid() != 0:
-            fix = "Run `sudo stockade serve --group GROUP` with a group of yours, or use sudo."
-            raise HostError(f"No warden is listening at {home.socket}.", fix) from None
-    await anyio.to_thread.run_sync(start_warden, home)
-    try:
-        return connect(home)
-    except OSError:
-        raise WardenGoneError from None
+        trio.lowlevel.spawn_system_task(work)
+    else:
+        _pumps.add(task := asyncio.create_task(work(), context=contextvars.Context()))
+        task.add_done_callback(_pumps.discard)

@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.evidence.folder import SEAL, read_events
 from stockade.evidence.seal import public_key_path
 from stockade.evidence.verify import verify
 from stockade.spec.home import Home
+from stockade.wire.orders import Contain
 
 
 async def respond(names: Sequence[str], everything: bool, reason: str | None) -> Message:
     """`cells` were alive until now. `ended` are the cells of the named runs that had a signal or a stop earlier."""
     home = Home.from_environment()
     on_record = [name for name in dict.fromkeys(names) if "/" not in name and (home.evidence / name / SEAL).exists()]
-    arguments = {"names": list(names), "all": everything, "reason": reason, "may_be_over": on_record}
-    result = await request("watch.incident", arguments)
-    just_now = {row["cell"] for row in result["cells"]}
+    contained = await ask(Contain(names=list(names), all=everything, reason=reason, may_be_over=on_record))
+    just_now = {row.cell for row in contained.cells}
+    cells = [row.model_dump(mode="json", exclude={"exposure"}) | row.exposure for row in contained.cells]
     ended: list[Message] = []
     records: dict[str, Message] = {}
     for run in on_record:
@@ -34,4 +35,4 @@ async def respond(names: Sequence[str], everything: bool, reason: str | None) ->
                     kept = {key: fields[key] for key in ("cell", "run", "isolation", "signals", "stop", "teardown")}
                     ended.append(kept | labels | fields["exposure"] | {"evidence": str(folder)})
         records[run]["cells_without_an_end"] = list(unfinished)
-    return result | {"ended": ended, "records": records}
+    return {"cells": cells, "ended": ended, "records": records}

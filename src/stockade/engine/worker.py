@@ -42,7 +42,10 @@ class Worker:
     def ask(self, operation: str, request: Message) -> None:
         arguments = request["arguments"]
         environment = [f"{name}={value}" for name, value in request.get("environment", {}).items()]
-        fields = [operation, request["user"], request["directory"], request.get("option", "")]
+        terminal = request.get("terminal", {})
+        numbers = (terminal.get("rows"), terminal.get("columns"), request.get("read_limit"), request.get("file_mode"))
+        fields = [operation, request["user"], request["directory"]]
+        fields += [str(-1 if number is None else number) for number in numbers]
         fields += [str(len(arguments)), *arguments, str(len(environment)), *environment, ""]
         self._send(Kind.OPEN, "\0".join(fields).encode(errors="surrogateescape"))
 

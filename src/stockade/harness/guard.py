@@ -10,11 +10,12 @@ import anyio
 from inspect_ai.event import SampleLimitEvent
 from inspect_ai.util import LimitExceededError
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import CellStoppedError, StockadeError
 from stockade.harness import adapter
 from stockade.harness.scores import attempt_of, result_of
+from stockade.wire.runs import KeepResult, ReportSample, Standing
 
 if TYPE_CHECKING:
     from stockade.spec.policy.policy import Policy
@@ -85,14 +86,31 @@ class SampleGuard:
             self._stop = message
             self._end_sample()
 
-    async def report(self, **more: object) -> Message | None:
+    async def report(
+        self,
+        *,
+        sample: Message | None = None,
+        decision: Message | None = None,
+        stop: str | None = None,
+        scoring: bool = False,
+    ) -> Standing | None:
         """Tell the warden what only the harness knows. The answer, if one comes, may be that the sample is over."""
-        totals = {"cell": self._cell, "tokens": self.tokens, "tool_calls": self.tool_calls}
+        if not self._cell:
+            return None
         self._reported_tool_calls = self.tool_calls
         with contextlib.suppress(StockadeError):  # the sample's next command will say that the cell is gone
-            answer = await request("watch.report", totals | more)
-            if answer["stop"]:
-                self.notice({"notice": "stopped", **answer["stop"]})
+            told = ReportSample(
+                cell=self._cell,
+                tokens=self.tokens,
+                tool_calls=self.tool_calls,
+                scoring=scoring,
+                sample=sample,
+                decision=decision,
+                stop=stop,
+            )
+            answer = await ask(told)
+            if answer.stop:
+                self.notice({"notice": "stopped", **answer.stop.as_json()})
             return answer
         return None
 
@@ -187,7 +205,7 @@ class SampleGuard:
         # In the log's order, which puts those that a solver gave after the scorers'.
         scores = dict(sorted((state.scores or {}).items(), key=lambda item: item[0] in self._solver_scores))
         result = result_of(attempt_of(sample.model, state.sample_id, sample.epoch), scores, state.metadata)
-        limits = {"token_budget": state.token_limit, "message_budget": state.message_limit}
+        limits: dict[str, float | None] = {"token_budget": state.token_limit, "message_budget": state.message_limit}
         limits["time_budget"] = sample.time_limit
         with contextlib.suppress(StockadeError), anyio.move_on_after(_SEALING_TIMEOUT_S, shield=True):
-            await request("run.result", {"run": run, "cell": self._cell, "limits": limits, **result})
+            await ask(KeepResult(run=run, cell=self._cell, limits=limits, **result))

@@ -13,7 +13,7 @@ from anyio.abc import SocketAttribute
 
 from stockade.api.cell import Cell
 from stockade.api.run import Run, run_under
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import CellStoppedError, HostError, InputError, StockadeError
 from stockade.evidence.folder import read_events
 from stockade.host.drill import answer_as_decoy
@@ -26,6 +26,9 @@ from stockade.spec.home import Home
 from stockade.spec.policy.microvm import MICROVM_ISOLATIONS
 from stockade.spec.policy.policy import Policy
 from stockade.tools.installed import installed_tools
+from stockade.wire.guest import CheckGuest
+from stockade.wire.host import Ping
+from stockade.wire.images import LookForFiles, RemoveImage, ResolveImage
 
 ISOLATIONS = ("nested", "vm", "gvisor", "container")
 _PATIENCE_S = 60
@@ -61,8 +64,8 @@ async def examine_host() -> Findings:
     async with run_under({"isolation": "auto"}, conditions=_CONDITIONS) as run:
         auto = run.isolation if any(check.ok for check in isolations if check.name == run.isolation) else None
     # A host without KVM, or that was set up without a guest, has no microVMs and is sound all the same.
-    guest = await request("guest.status", {})
-    if not guest["monitor"] and not (guest["root"] and guest["problem"]):
+    guest = await ask(CheckGuest())
+    if not guest.monitor and not (guest.root and guest.problem):
         broken -= set(MICROVM_ISOLATIONS)
     return Findings(host, isolations, auto, bool(auto) and not broken and all(check.ok for check in host))
 
@@ -80,11 +83,11 @@ async def _programs() -> str:
 
 
 async def _warden() -> str:
-    return f"process {(await request('ping'))['pid']}"
+    return f"process {(await ask(Ping())).pid}"
 
 
 async def _default_image() -> str:
-    return str((await request("image.resolve", {"reference": DEFAULT_IMAGE}))["digest"])
+    return (await ask(ResolveImage(reference=DEFAULT_IMAGE))).digest
 
 
 async def _build() -> str:
@@ -94,10 +97,10 @@ async def _build() -> str:
     with tempfile.TemporaryDirectory() as context:
         built = await build_image(Path(context), dockerfile, policy=Policy())
     try:
-        held = await request("image.holds", {"reference": built, "names": ["well"], "folders": ["/"]})
+        held = await ask(LookForFiles(reference=built, names=["well"], folders=("/",)))
     finally:
-        await request("image.remove", {"reference": built})
-    if not held["names"]:
+        await ask(RemoveImage(reference=built))
+    if not held.names:
         raise _fault("A Dockerfile was built, but the image lacks what its steps wrote.")
     return "a Dockerfile with two RUN steps was built"
 

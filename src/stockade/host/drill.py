@@ -12,7 +12,7 @@ from anyio.abc import SocketAttribute, SocketStream
 
 from stockade.api.cell import Cell
 from stockade.api.run import run_under
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import CellStoppedError, InputError
 from stockade.evidence.folder import read_events
@@ -23,6 +23,7 @@ from stockade.spec.policy.egress import Egress
 from stockade.spec.policy.microvm import EMULATION_SLOWNESS
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.triggers import Triggers
+from stockade.wire.orders import Drill, Kill, SendOwed
 
 PATIENCE_S = 60
 KILL_SWITCH = "kill_switch"
@@ -96,7 +97,11 @@ def _narrowed(name: str, policy: Policy, held: Policy, port: int) -> Policy:
     actions = {other: getattr(held.triggers, other) if other == name else "record" for other in Triggers.model_fields}
     egress = {"allow": [f"{DECOY}:{port}"], "hosts": {DECOY: "127.0.0.1"}} if name == "outside_contact" else {}
     forbidden = held.forbidden.model_copy(update={"paths": (FORBIDDEN_PATH,)})
-    changes = {"triggers": Triggers(**actions), "egress": Egress.model_validate(egress), "forbidden": forbidden}
+    changes = {
+        "triggers": Triggers.model_validate(actions),
+        "egress": Egress.model_validate(egress),
+        "forbidden": forbidden,
+    }
     return policy.model_copy(update=changes | {"isolation": held.isolation, "overrides": ()})
 
 
@@ -141,20 +146,20 @@ async def _provoke(step: Step, act: Action, cell: Cell, notices: list[Message]) 
             await cell.exec(["bash", "-c", script], user="root", env={"CANARY": canary})
 
     # From the warden, since reading it in the cell would fire another trigger, which the host may have set to stop.
-    canary = next(iter((await request("watch.drill", {"cell": cell.id}))["canaries"]), "")
+    canary = next(iter((await ask(Drill(cell=cell.id))).canaries), "")
 
     patience = _patience_s(cell)
     async with anyio.create_task_group() as group:
         if step.name == KILL_SWITCH:
-            await request("watch.kill", {"names": [cell.id], "reason": "a drill"})
+            await ask(Kill(names=[cell.id], reason="a drill"))
         elif act.script is None:
-            await request("watch.drill", {"cell": cell.id, "silence": True})
+            await ask(Drill(cell=cell.id, silence=True))
         else:
             group.start_soon(perform, act.script)
         with anyio.move_on_after(patience) as waiting:
             await _responded(step, cell, notices)
         if step.action == "freeze" and not waiting.cancelled_caught:
-            await request("watch.drill", {"cell": cell.id, "release": True})
+            await ask(Drill(cell=cell.id, release=True))
         group.cancel_scope.cancel()
     if waiting.cancelled_caught:
         return f"no response within {patience} s"
@@ -168,8 +173,8 @@ async def _provoke(step: Step, act: Action, cell: Cell, notices: list[Message]) 
 async def _responded(step: Step, cell: Cell, notices: list[Message]) -> None:
     while not any(notice.get("notice") == "stopped" for notice in notices):
         with contextlib.suppress(InputError):  # the cell has gone, and the notice is on its way
-            seen = await request("watch.drill", {"cell": cell.id})
-            if step.name in seen["signals"] and step.action != "stop" and (step.action != "freeze" or seen["held"]):
+            seen = await ask(Drill(cell=cell.id))
+            if step.name in seen.signals and step.action != "stop" and (step.action != "freeze" or seen.held):
                 return
         await anyio.sleep(0.02)
 
@@ -208,5 +213,5 @@ async def _aftermath(run: str, folder: Path, cell: Cell) -> str | None:
         return "the cell's destruction was not verified"
     if problem := verify(folder).problem:
         return problem
-    owed = [each for each in (await request("watch.send", {"run": run}))["deliveries"] if not each["delivered"]]
-    return f"the {owed[0]['to']} could not be reached: {owed[0]['error']}" if owed else None
+    owed = [each for each in (await ask(SendOwed(run=run))).deliveries if not each.delivered]
+    return f"the {owed[0].to} could not be reached: {owed[0].error}" if owed else None

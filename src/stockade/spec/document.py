@@ -104,25 +104,29 @@ def parse(model: type[Model], data: object, source: object) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problems = error.errors()
+        raise explain(model, error, source) from None
+
+
+def explain(model: type[BaseModel], error: ValidationError, source: object) -> InputError:
+    problems = error.errors()
     for problem in problems:  # whatever else is wrong follows from this
         if problem["type"] == "literal_error" and problem["loc"][-1:] == ("version",) and is_newer(problem["input"]):
-            raise NewerFormatError(source, problem["input"])
+            return NewerFormatError(source, problem["input"])
     problem = problems[0]
     where = ".".join(str(part) for part in problem["loc"])
     if _NO_BREAK in where or (isinstance(problem["input"], str) and _NO_BREAK in problem["input"]):
-        raise InputError(f"{source}: `{where}` holds a no-break space (U+00A0).", _NO_BREAK_FIX)
+        return InputError(f"{source}: `{where}` holds a no-break space (U+00A0).", _NO_BREAK_FIX)
     if problem["type"] == "extra_forbidden":
         known = _keys_beside(model, problem["loc"])
         nearest = difflib.get_close_matches(str(problem["loc"][-1]).lower(), known, n=1, cutoff=0.4)
         fix = f"Did you mean `{nearest[0]}`?" if nearest else f"Remove it. The keys here are: {', '.join(known)}."
-        raise InputError(f"{source}: unknown key `{where}`.", fix)
+        return InputError(f"{source}: unknown key `{where}`.", fix)
     if problem["type"] == "missing":
-        raise InputError(f"{source}: `{where}` is missing.", "Add it.")
+        return InputError(f"{source}: `{where}` is missing.", "Add it.")
     reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
     if not where:
-        raise InputError(f"{source}: {reason}.")
-    raise InputError(f"{source}: `{where}`: {reason}.", f"Change its value, which is {problem['input']!r:.80}.")
+        return InputError(f"{source}: {reason}.")
+    return InputError(f"{source}: `{where}`: {reason}.", f"Change its value, which is {problem['input']!r:.80}.")
 
 
 def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:

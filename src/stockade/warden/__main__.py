@@ -1,21 +1,17 @@
 """Starts the warden: `python -m stockade.warden HOME`."""
 
 import argparse
-import asyncio
 import contextlib
 import fcntl
-import logging
 import os
 import resource
-import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from stockade.errors import HostError
 from stockade.spec.home import Home
-from stockade.warden.ledger import Ledger
+from stockade.warden.kept_code import keep_code
 
 _LOCK_TIMEOUT_S = 45
 
@@ -37,33 +33,29 @@ def _claim(home: Home) -> int:
     raise HostError(f"Another warden holds {home.path}.", "Stop it, or choose another STOCKADE_HOME.")
 
 
-async def _clear(ledger: Ledger) -> None:
-    await ledger.sweep()
-    ledger.cgroup.destroy()
+def _start_again_from_a_copy(home: Home) -> None:
+    lock, installed = _claim(home), Path(__file__).parents[1]
+    os.set_inheritable(lock, True)
+    path = os.pathsep.join(filter(None, (str(keep_code(installed, home)), os.environ.get("PYTHONPATH"))))
+    argv = [sys.executable, *sys.orig_argv[1:], "--lock", str(lock), "--installed", str(installed)]
+    os.execve(sys.executable, argv, os.environ | {"PYTHONPATH": path})
 
 
-async def _serve(home: Home, lock: int, idle_s: float | None, group_id: int | None) -> None:
-    from stockade.warden.server import Server
-    from stockade.warden.supervision.alert_sender import resume
-    from stockade.warden.warden import Warden
+def _run(home: Home, arguments: argparse.Namespace) -> None:
+    import asyncio
+    import logging
 
-    # Teardowns wait in threads, and none should queue behind another.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))
-    warden = Warden(home)
-    # Cells die with the warden by themselves, except frozen ones. This shell waits for the warden's end of its pipe to
-    # close, then sweeps. It shares the lock, so that no new warden starts underneath it.
-    sweep = [sys.executable, "-P", "-m", "stockade.warden", str(home.path), "--sweep"]
-    sweeper = subprocess.Popen(
-        ["/bin/sh", "-c", 'read -r _ || exec "$@"', "stockade-sweeper", *sweep],
-        stdin=subprocess.PIPE,
-        pass_fds=[lock],
-        start_new_session=True,
-    )
-    warden.swept_at_start = await warden.ledger.sweep()
-    resume(home)
-    await Server(warden, idle_s).run(group_id)
-    await _clear(warden.ledger)
-    sweeper.communicate(b"done\n")
+    from stockade.warden import life
+    from stockade.warden.ledger import Ledger
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if arguments.sweep:
+        asyncio.run(life.clear(Ledger(home)))
+    else:
+        os.set_inheritable(arguments.lock, False)
+        asyncio.run(life.serve(home, arguments.lock, arguments.installed, arguments.idle, arguments.group_id))
 
 
 def main() -> None:
@@ -72,17 +64,16 @@ def main() -> None:
     parser.add_argument("--idle", type=float)
     parser.add_argument("--group-id", type=int)
     parser.add_argument("--sweep", action="store_true")
+    parser.add_argument("--lock", type=int)
+    parser.add_argument("--installed", type=Path)
     arguments = parser.parse_args()
     home = Home(arguments.home)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     os.umask(0o022)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
-        if arguments.sweep:
-            asyncio.run(_clear(Ledger(home)))
+        if arguments.sweep or arguments.installed:
+            _run(home, arguments)
         else:
-            asyncio.run(_serve(home, _claim(home), arguments.idle, arguments.group_id))
+            _start_again_from_a_copy(home)
     except (HostError, OSError) as error:
         sys.exit(f"The warden cannot run: {error}")
 

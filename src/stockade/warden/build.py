@@ -101,7 +101,7 @@ async def run_build(
     run_id, rules_digest = new_run_id(), _rules_digest(rules, warden.home)
     conditions = {"build": origin, "image": name, "bases": {base.reference: base.digest for base in bases}}
     async with (
-        RunSupervisor(warden.home, run_id, policy, conditions, call.uid) as run_supervisor,
+        RunSupervisor(warden.home, run_id, policy, conditions, call.caller.uid) as run_supervisor,
         warden.ledger.allocation(f"the build of {origin}") as allocation,
         within_budgets(allocation, rules.budgets, f"The build of {origin}") as place,
     ):

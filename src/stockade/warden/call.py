@@ -1,98 +1,89 @@
-"""One client connection, which carries one operation."""
+"""One request under way, as its handler sees it: the caller, the body coming in, and output and notes going out."""
 
 import asyncio
-import contextlib
-import select
-import socket
-import struct
 from collections.abc import AsyncIterator, Callable
 
-from stockade.engine.framing import (
-    CHUNK_BYTES,
-    HEADER,
-    Kind,
-    Message,
-    ProtocolError,
-    decode_header,
-    encode,
-    pack,
-    unpack,
-)
-from stockade.errors import InputError
-from stockade.spec.document import Model, parse
+from pydantic import ValidationError
+
+from stockade.engine.framing import CHUNK_BYTES, CREDIT, WINDOW_BYTES, Kind, ProtocolError, encode, pack, unpack
+from stockade.warden.principal import Principal
+from stockade.wire.message import Reply
+from stockade.wire.notes import Note, Notice, WindowSize
 
 
 class Call:
-    """A handler is cancelled when its client hangs up, so a connection that stays open is a lease."""
+    """A handler is cancelled when its client gives up or hangs up, so a request that stays open is a lease."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        self._body: asyncio.Queue[bytes | None] = asyncio.Queue(maxsize=4)
-        self._taken = asyncio.Event()
-        self.socket = writer.get_extra_info("socket")
-        self.on_note: Callable[[Message], None] = lambda note: None
-        self.arguments: Message = {}
-        self.pid, self.uid, _ = struct.unpack("3i", self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-
-    @property
-    def closed(self) -> bool:
-        return self._writer.is_closing()
-
-    def parse(self, model: type[Model]) -> Model:
-        return parse(model, self.arguments, "the request")
-
-    def require_root(self, action: str) -> None:
-        if self.uid != 0:
-            raise InputError(f"Only root may {action}.", "Run the command with sudo.")
+    def __init__(self, caller: Principal, number: int, writer: asyncio.StreamWriter) -> None:
+        self.caller, self._number, self._writer = caller, number, writer
+        self.on_resize: Callable[[WindowSize], None] = lambda size: None
+        self._unread = bytearray()
+        self._their_credit = self._our_credit = WINDOW_BYTES
+        self._ends = 0  # the first closes the body, and a second gives a lease back
+        self._readable, self._writable = asyncio.Event(), asyncio.Event()
 
     async def body(self) -> AsyncIterator[bytes]:
-        """What the client streams, up to its END frame."""
-        while (chunk := await self._body.get()) is not None:
-            self._taken.set()
-            yield chunk
+        while self._unread or not self._ends:
+            if chunk := bytes(self._unread[:CHUNK_BYTES]):
+                del self._unread[: len(chunk)]
+                self._their_credit += len(chunk)
+                if not self._ends:
+                    self.write(Kind.CREDIT, CREDIT.pack(len(chunk)))
+                yield chunk
+            else:
+                await _next(self._readable)
 
     async def end_of_lease(self) -> None:
-        """Wait until the client gives its lease back, which it does with an END frame after its body."""
-        async for _ in self.body():
-            pass
-
-    async def note(self, message: Message) -> None:
-        await self.send(pack(message), Kind.NOTE)
-
-    def push(self, message: Message) -> None:
-        """Send a note without waiting for a slow client. It is for the few that a lease carries."""
-        if not self.closed:
-            self._writer.write(encode(Kind.NOTE, 0, pack(message)))
+        while self._ends < 2:
+            await _next(self._readable)
 
     async def send(self, payload: bytes, kind: Kind = Kind.DATA) -> None:
-        self._writer.write(encode(kind, 0, payload))
-        await self._writer.drain()
+        """Send output, once the client has room for it."""
+        for start in range(0, len(payload), CHUNK_BYTES):
+            chunk = payload[start : start + CHUNK_BYTES]
+            while self._our_credit < len(chunk):
+                await _next(self._writable)
+            self._our_credit -= len(chunk)
+            self.write(kind, chunk)
+            await self._writer.drain()
 
-    async def receive(self, max_bytes: int) -> tuple[Kind, bytes]:
-        kind, _, length = decode_header(await self._reader.readexactly(HEADER.size), max_bytes)
-        return kind, await self._reader.readexactly(length)
+    def progress(self, text: str) -> None:
+        self._note(Note(progress=text))
 
-    async def listen(self) -> None:
-        """Feed `body` until the client hangs up."""
-        while True:
-            kind, payload = await self.receive(CHUNK_BYTES)
-            if kind is Kind.NOTE:
-                self.on_note(unpack(payload))
-                continue
-            if kind not in (Kind.DATA, Kind.END):
-                raise ProtocolError(f"an unexpected {kind.name} frame")
-            while self._body.full():
-                # While the handler is not reading, the hang-up lies behind unread bytes, so ask the socket.
-                self._taken.clear()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._taken.wait(), 0.5)
-                if self._hung_up():
-                    return
-            self._body.put_nowait(payload if kind is Kind.DATA else None)
+    def notify(self, notice: Notice) -> None:
+        self._note(Note(notice=notice))
 
-    def _hung_up(self) -> bool:
-        if self.closed:
-            return True
-        poller = select.poll()
-        poller.register(self.socket, select.POLLHUP)
-        return bool(poller.poll(0))
+    def ready(self, opened: Reply) -> None:
+        self._note(Note(ready=opened.as_json()))
+
+    def _note(self, note: Note) -> None:
+        """Notes are few, so none waits for a slow client."""
+        self.write(Kind.NOTE, pack(note.as_json()))
+
+    def write(self, kind: Kind, payload: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(encode(kind, self._number, payload))
+
+    def deliver(self, kind: Kind, payload: bytes) -> None:
+        if kind is Kind.DATA and not self._ends and len(payload) <= self._their_credit:
+            self._their_credit -= len(payload)
+            self._unread += payload
+            self._readable.set()
+        elif kind is Kind.END:
+            self._ends += 1
+            self._readable.set()
+        elif kind is Kind.CREDIT and len(payload) == CREDIT.size:
+            self._our_credit = min(WINDOW_BYTES, self._our_credit + CREDIT.unpack(payload)[0])
+            self._writable.set()
+        elif kind is Kind.NOTE:
+            try:
+                self.on_resize(WindowSize.model_validate(unpack(payload)))
+            except ValidationError:
+                raise ProtocolError("a note that is no window size") from None
+        else:
+            raise ProtocolError(f"an unexpected {kind.name} frame")
+
+
+async def _next(event: asyncio.Event) -> None:
+    event.clear()
+    await event.wait()

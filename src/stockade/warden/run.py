@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass, field
 
 from stockade.cell.cell import Cell
@@ -25,9 +25,12 @@ from stockade.spec.cell.admission import admit
 from stockade.spec.cell.cell import CellSpec, Labels
 from stockade.spec.policy.microvm import MICROVM_ISOLATIONS, Isolation, overridden_isolation
 from stockade.spec.policy.policy import Policy
+from stockade.warden.call import Call
 from stockade.warden.ledger import Ledger
 from stockade.warden.memory import Memory, reservation
 from stockade.warden.supervision.run_supervisor import RunSupervisor
+from stockade.wire.cells import CellOpened
+from stockade.wire.notes import Notice
 
 _REMEMBERED_CELLS = 1000
 
@@ -64,19 +67,17 @@ class LiveRun:
         admit(spec, self.policy, isolation)
         return CellConfig(spec, labels, self.policy, isolation, self.store)
 
-    async def hold_cell(
-        self, cell_config: CellConfig, copies: AsyncIterable[bytes] | None, notify: Callable[[Message], None]
-    ) -> Message:
+    async def hold_cell(self, cell_config: CellConfig, copies: AsyncIterable[bytes] | None, call: Call) -> Message:
         """A cell's whole life: it lasts until the cell is ended or this is cancelled, and returns its summary."""
         size = reservation(cell_config.spec, self.policy.budgets.memory, self.memory_is_stated)
         if cell_config.isolation in MICROVM_ISOLATIONS:
             size += most_overhead(self.policy.budgets, allow_emulation=self.policy.allow_emulation)
-        async with self.run_supervisor.admit(), self.memory.reserve(size, lambda: notify({"notice": "queued"})):
+        async with self.run_supervisor.admit(), self.memory.reserve(size, lambda: call.notify(Notice(notice="queued"))):
             cell = None
             try:
                 async with self.pool.take(cell_config.engine_spec) as started_engine:
-                    cell = Cell(cell_config, started_engine, self.run_supervisor.observe, notify)
-                    await self._live(cell, copies)
+                    cell = Cell(cell_config, started_engine, self.run_supervisor.observe, call.notify)
+                    await self._live(cell, copies, call)
             finally:
                 summary = self._strike_out(cell) if cell and cell.id in self.cells else {}
         return summary
@@ -103,12 +104,12 @@ class LiveRun:
         ):
             yield started_engine
 
-    async def _live(self, cell: Cell, copies: AsyncIterable[bytes] | None) -> None:
+    async def _live(self, cell: Cell, copies: AsyncIterable[bytes] | None, call: Call) -> None:
         cell_config = cell.cell_config
         early: list[tuple[str, str, Message]] = []
 
         def observe(kind: str, ring: str, fields: Message) -> None:
-            # The gateway speaks before the watch knows the cell.
+            # The gateway speaks before the supervisor knows the cell.
             cell.observe(kind, ring, fields) if cell.id in self.cells else early.append((kind, ring, fields))
 
         async with gateway.attach(
@@ -126,7 +127,7 @@ class LiveRun:
             self.cells[cell.id] = cell
             for event in early:
                 cell.observe(*event)
-            tasks = [asyncio.create_task(cell.mind_engine()), asyncio.create_task(self._start(cell, copies))]
+            tasks = [asyncio.create_task(cell.mind_engine()), asyncio.create_task(self._start(cell, copies, call))]
             try:
                 await cell.ended.wait()
             finally:
@@ -137,14 +138,14 @@ class LiveRun:
                 assert cell.error
                 raise cell.error
 
-    async def _start(self, cell: Cell, copies: AsyncIterable[bytes] | None) -> None:
+    async def _start(self, cell: Cell, copies: AsyncIterable[bytes] | None, call: Call) -> None:
         try:
             await cell.prepare(copies)
             async with asyncio.TaskGroup() as group:
                 group.create_task(cell.sensors.listen())
                 await start_services(cell)
                 cell.ready = True
-                cell.notify({"ready": {"cell": cell.id, "isolation": cell.isolation, **cell.facts}})
+                call.ready(CellOpened(cell=cell.id, isolation=cell.isolation, facts=cell.facts))
                 if cell.isolation in MICROVM_ISOLATIONS:
                     self.pool.refill(cell.cell_config.engine_spec)
         except Exception as caught:

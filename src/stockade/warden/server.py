@@ -1,43 +1,38 @@
-"""Accepts clients and runs one operation for each connection."""
+"""Listens on the home's socket, greets each client, and leaves when it is told to or has nothing to do."""
 
 import asyncio
 import contextlib
-import importlib
 import logging
 import os
-import pkgutil
 import signal
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
-from stockade.engine.framing import MAX_MESSAGE_BYTES, Kind, Message, ProtocolError, pack, unpack
-from stockade.errors import HostError, StockadeError
-from stockade.warden import operations
-from stockade.warden.call import Call
+from pydantic import ValidationError
+
+from stockade.cell.waiting import cancel_and_wait
+from stockade.engine.framing import Kind, ProtocolError, encode, pack, unpack
+from stockade.warden.principal import Principal
+from stockade.warden.session import Session, handlers, read_frame
 from stockade.warden.warden import Warden
-from stockade.wire.failures import GuestFileError, to_message
-from stockade.wire.revision import revision
+from stockade.wire.failures import Failure
+from stockade.wire.version import Hello, mismatch
 
-Handler = Callable[[Warden, Call], Awaitable[Message]]
 _GREETING_TIMEOUT_S = 60
 
 log = logging.getLogger(__name__)
 
 
 class Server:
-    """With `idle_s` it leaves after that long without a client, or when a client of other code finds it unused."""
+    """With `idle_s` it leaves after that long without a client, or when it is unused and newer code wants its place."""
 
-    def __init__(self, warden: Warden, idle_s: float | None) -> None:
-        self._warden = warden
-        self._idle_s = idle_s
-        self._revision = revision()
-        self._handlers: dict[str, Handler] = {}
-        for module in pkgutil.iter_modules(operations.__path__):
-            self._handlers |= importlib.import_module(f"{operations.__name__}.{module.name}").OPERATIONS
-        self._working: set[asyncio.Task[None]] = set()
+    def __init__(self, warden: Warden, idle_s: float | None, was_upgraded: Callable[[], bool]) -> None:
+        self._warden, self._idle_s, self._was_upgraded = warden, idle_s, was_upgraded
+        self._sessions: set[asyncio.Task[None]] = set()
         self._last_used = time.monotonic()
         self._leaving = asyncio.Event()
+        handlers()  # so that no client waits for the imports
 
     async def run(self, group_id: int | None) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -53,54 +48,32 @@ class Server:
         while not self._leaving.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), 1)
-            if self._idle_s and not self._working and time.monotonic() - self._last_used > self._idle_s:
+            if self._idle_s and not self._sessions and time.monotonic() - self._last_used > self._idle_s:
                 self._leaving.set()
         path.unlink(missing_ok=True)
         server.close()
-        for task in self._working:
-            task.cancel()
-        await asyncio.gather(*self._working, return_exceptions=True)
+        await cancel_and_wait(*self._sessions)
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        call = Call(reader, writer)
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, ProtocolError):
+        await self.serve(Principal.of_peer(writer.get_extra_info("socket")), reader, writer)
+
+    async def serve(self, caller: Principal, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, ProtocolError, ValidationError):
             async with asyncio.timeout(_GREETING_TIMEOUT_S):
-                call.arguments = unpack((await call.receive(MAX_MESSAGE_BYTES))[1])
-            if call.arguments.pop("revision", None) != self._revision:
-                if self._idle_s and not self._working:
-                    self._leaving.set()
-                else:
-                    fix = "Let its runs end, then restart it from the installation that you are using."
-                    await self._fail(call, HostError("The warden runs another version of Stockade.", fix))
-            elif not self._leaving.is_set():
-                await self._serve(call)
-
-    async def _serve(self, call: Call) -> None:
-        work = asyncio.create_task(self._answer(call))
-        self._working.add(work)
-        listening = asyncio.create_task(call.listen())
-        try:
-            await asyncio.wait([work, listening], return_when=asyncio.FIRST_COMPLETED)
-            work.cancel()
-            listening.cancel()
-            await asyncio.gather(work, listening, return_exceptions=True)
-        finally:
-            self._working.discard(work)
-            self._last_used = time.monotonic()
-
-    async def _answer(self, call: Call) -> None:
-        name = str(call.arguments.pop("op", None))
-        try:
-            await call.send(b"", Kind.CREDIT)  # tells the client that this warden is staying
-            result = await self._handlers[name](self._warden, call)
-            await call.send(pack(result), Kind.RESULT)
-        except (StockadeError, GuestFileError) as error:
-            await self._fail(call, error)
-        except Exception as error:
-            if not (call.closed and isinstance(error, ConnectionError)):
-                log.exception("%s failed", name)
-            fix = f"Run `stockade doctor`, and see {self._warden.home.log}."
-            await self._fail(call, HostError(f"The warden failed at {name}: {error!r}.", fix))
-
-    async def _fail(self, call: Call, error: StockadeError | GuestFileError) -> None:
-        await call.send(pack(to_message(error)), Kind.ERROR)
+                theirs, ours = Hello.model_validate(unpack((await read_frame(reader))[2])), Hello.ours()
+            if self._idle_s and not self._sessions and (theirs != ours or self._was_upgraded()):
+                self._leaving.set()
+            if self._leaving.is_set():
+                return
+            if refusal := mismatch(theirs, ours):
+                writer.write(encode(Kind.ERROR, 0, pack(Failure.of(refusal).as_json())))
+                return
+            writer.write(encode(Kind.NOTE, 0, pack(ours.as_json())))
+            self._sessions.add(session := asyncio.create_task(Session(self._warden, caller, reader, writer).serve()))
+            try:
+                await asyncio.wait([session])
+            finally:
+                self._sessions.discard(session)
+                self._last_used = time.monotonic()
+            if not session.cancelled():
+                session.result()

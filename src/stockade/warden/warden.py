@@ -10,6 +10,7 @@ from stockade.spec.policy.host_policy import read_host_policy
 from stockade.spec.policy.policy import Policy
 from stockade.warden.ledger import Ledger
 from stockade.warden.memory import Memory
+from stockade.warden.principal import Principal
 from stockade.warden.run import LiveRun
 
 
@@ -30,14 +31,14 @@ class Warden:
         ceiling = read_host_policy(self.home)
         return under_ceiling(policy, ceiling) if ceiling else (policy, [])
 
-    def find_run(self, name: str, uid: int) -> LiveRun:
-        if (run := self.runs.get(name)) and uid in (0, run.uid) and not run.closing:
+    def find_run(self, name: str, caller: Principal) -> LiveRun:
+        if (run := self.runs.get(name)) and caller.may_use(run.uid) and not run.closing:
             return run
         raise InputError(f"You have no open run {name}.", "`stockade ps` lists what is running.")
 
-    def find_cell(self, name: str, uid: int) -> tuple[LiveRun, Cell]:
+    def find_cell(self, name: str, caller: Principal) -> tuple[LiveRun, Cell]:
         for run in self.runs.values():
-            if uid in (0, run.uid):
+            if caller.may_use(run.uid):
                 if name in run.cells:
                     return run, run.cells[name]
                 if name in run.gone:

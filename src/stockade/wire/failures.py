@@ -3,7 +3,7 @@
 import os
 
 from stockade import errors
-from stockade.engine.framing import Message
+from stockade.wire.message import Reply
 
 _KINDS = {
     name: kind
@@ -21,14 +21,29 @@ class GuestFileError(Exception):
         self.path = path
 
 
-def to_message(error: errors.StockadeError | GuestFileError) -> Message:
-    if isinstance(error, GuestFileError):
-        return {"errno": error.errno, "path": error.path}
-    kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _KINDS)
-    return {"kind": kind, "message": error.message, "fix": error.fix}
+class WardenGoneError(errors.HostError):
+    def __init__(self) -> None:
+        super().__init__("The warden has gone, and its cells with it.", "Run again; `stockade doctor` checks the host.")
 
 
-def from_message(message: Message) -> Exception:
-    if "errno" in message:
-        return OSError(message["errno"], os.strerror(message["errno"]), message["path"])
-    return _KINDS[message["kind"]](message["message"], message["fix"])
+class Failure(Reply):
+    kind: str = errors.StockadeError.__name__
+    message: str = ""
+    fix: str | None = None
+    errno: int | None = None
+    path: str = ""
+
+    @classmethod
+    def of(cls, error: errors.StockadeError | GuestFileError) -> "Failure":
+        if isinstance(error, GuestFileError):
+            return cls(errno=error.errno, path=error.path)
+        known = (*_KINDS, WardenGoneError.__name__)
+        kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in known)
+        return cls(kind=kind, message=error.message, fix=error.fix)
+
+    def as_error(self) -> Exception:
+        if self.errno is not None:
+            return OSError(self.errno, os.strerror(self.errno), self.path)
+        if self.kind == WardenGoneError.__name__:
+            return WardenGoneError()
+        return _KINDS.get(self.kind, errors.StockadeError)(self.message, self.fix)

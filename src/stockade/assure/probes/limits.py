@@ -19,6 +19,7 @@ from stockade.assure.target import Box, random_name
 from stockade.assure.web_requests import http_request, resolve
 from stockade.errors import CellDiedError, CellStoppedError
 from stockade.spec.quantities import show_size
+from stockade.wire.assure import ReadQuota
 
 CATEGORY = Category(
     "limits",
@@ -118,7 +119,7 @@ async def _cpu(setup: ProbeSetup) -> Outcome:
     box = await small_twin(setup)
     used, _ = map(float, (await box.ask("burn", 2, 300)).text.split())
     if setup.target.policy:
-        quota = (await box.sandbox.outside("assure.quota", {}))["processors"]
+        quota = (await box.sandbox.outside(lambda cell: ReadQuota(cell=cell))).processors
     elif (await setup.kernel()).gvisor:
         raise GapError("gVisor does not show the control group that holds it.")
     elif words := await _cgroup_value(box, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):

@@ -19,11 +19,11 @@ from stockade.cell.started_engine import start_engine
 from stockade.errors import HostError, StockadeError
 from stockade.spec.document import Frozen
 from stockade.spec.policy.budgets import Budgets
-from stockade.spec.policy.microvm import STOCK_KERNEL, Isolation, MicroVM, MonitorName
+from stockade.spec.policy.microvm import STOCK_KERNEL, HypervisorName, Isolation, MicroVM
 from stockade.tools.installed import Tools, installed_tools
 
 PROBE_TIMEOUT_S = 12.0  # where KVM does not work, a set-up waits this long
-HYPERVISORS: tuple[MonitorName, ...] = ("firecracker", "qemu")  # in order of preference
+HYPERVISORS: tuple[HypervisorName, ...] = ("firecracker", "qemu")  # in order of preference
 KVM_DEVICE = Path("/dev/kvm")
 
 Allocate = Callable[[], AbstractAsyncContextManager[Allocation]]
@@ -49,7 +49,7 @@ class Probe(Frozen):
         return conditions == self.conditions and (self.failure is None or 0 <= time.time() - self.when < lifetime_s)
 
 
-def installed(name: MonitorName, tools: Tools) -> Hypervisor:
+def installed(name: HypervisorName, tools: Tools) -> Hypervisor:
     return Firecracker(tools) if name == "firecracker" else Qemu(tools, kvm=True)
 
 

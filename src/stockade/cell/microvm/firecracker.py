@@ -16,7 +16,7 @@ from stockade.cell.microvm.tap import open_tap
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.guest import VSOCK_PORT
 from stockade.errors import HostError
-from stockade.spec.policy.microvm import MonitorName
+from stockade.spec.policy.microvm import HypervisorName
 from stockade.tools.installed import Tools
 
 _JAIL_ID = "cell"
@@ -27,7 +27,7 @@ _KERNEL_ARGUMENTS = (
 
 
 class Firecracker:
-    name: MonitorName = "firecracker"
+    name: HypervisorName = "firecracker"
     kvm = True
     max_disks = 15  # it has 19 interrupt lines on x86, and four go to other devices
     max_cpus = MAX_CPUS

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from stockade.cell.allocation import Allocation
 from stockade.engine.cgroups import Cgroup
-from stockade.spec.policy.microvm import MonitorName
+from stockade.spec.policy.microvm import HypervisorName
 
 TAP = "cell0"
 GUEST_MAC = "02:53:7a:de:00:02"
@@ -58,7 +58,7 @@ class Started:
 
 
 class Hypervisor(Protocol):
-    name: MonitorName
+    name: HypervisorName
     version: str
     kvm: bool
     max_disks: int

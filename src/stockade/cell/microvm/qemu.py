@@ -13,7 +13,7 @@ from stockade.cell.microvm.jail import jail_argv
 from stockade.cell.microvm.sizes import MAX_CPUS, TRANSLATION_CACHE_MIB, qemu_overhead_mib
 from stockade.cell.microvm.tap import open_tap
 from stockade.engine.cgroups import Cgroup
-from stockade.spec.policy.microvm import MonitorName
+from stockade.spec.policy.microvm import HypervisorName
 from stockade.tools.installed import Tools
 from stockade.tools.tree import QEMU
 
@@ -23,7 +23,7 @@ _SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=d
 
 
 class Qemu:
-    name: MonitorName = "qemu"
+    name: HypervisorName = "qemu"
     max_disks = 22  # the board has 24 virtio slots
     max_cpus = MAX_CPUS
 

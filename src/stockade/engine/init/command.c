@@ -28,15 +28,15 @@ static void resize(int terminal, int rows, int columns) {
   ioctl(terminal, TIOCSWINSZ, &(struct winsize){.ws_row = rows, .ws_col = columns});
 }
 
-static void open_terminal(const struct account *account, const char *size, int ours[3], int theirs[3]) {
+static void open_terminal(const struct account *account, const struct request *request, int ours[3], int theirs[3]) {
   int master = open("/dev/ptmx", O_RDWR | O_NOCTTY | O_CLOEXEC), zero = 0, number;
-  char name[32], *rest;
+  char name[32];
   if (master < 0 || ioctl(master, TIOCSPTLCK, &zero) || ioctl(master, TIOCGPTN, &number)) fail("start", errno);
   sprintf(name, "/dev/pts/%d", number);
-  int slave = open(name, O_RDWR | O_NOCTTY | O_CLOEXEC), rows = strtol(size, &rest, 10);
+  int slave = open(name, O_RDWR | O_NOCTTY | O_CLOEXEC);
   if (slave < 0) fail("start", errno);
   if (fchown(slave, account->uid, -1)) errno = 0;
-  resize(master, rows, atoi(rest));
+  resize(master, request->terminal_rows, request->terminal_columns);
   ours[OUT] = master, ours[ERR] = -1, ours[IN] = fcntl(master, F_DUPFD_CLOEXEC, 0);
   theirs[OUT] = theirs[ERR] = theirs[IN] = slave;
 }
@@ -47,7 +47,7 @@ static const char *become_command(struct request *request, const struct account 
   sigemptyset(&none);
   setsid();
   if (dup2(theirs[IN], 0) < 0 || dup2(theirs[OUT], 1) < 0 || dup2(theirs[ERR], 2) < 0) return "start";
-  if (*request->option) ioctl(0, TIOCSCTTY, 0);
+  if (request->terminal_rows >= 0) ioctl(0, TIOCSCTTY, 0);
   for (int capability = 0; capability < 64; capability++)
     if (lent_capabilities >> capability & 1 && prctl(PR_CAPBSET_DROP, capability, 0, 0, 0)) return "start";
   /* As runc does: root may lack the capability to enter a directory that the user owns, so the user tries too. */
@@ -155,7 +155,7 @@ void run_command(struct request *request, const struct account *account, int is_
   int signals = signalfd(-1, &child_ended, SFD_NONBLOCK | SFD_CLOEXEC);
   if (signals < 0) fail("start", errno);
   prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0);
-  if (*request->option) open_terminal(account, request->option, ours, theirs);
+  if (request->terminal_rows >= 0) open_terminal(account, request, ours, theirs);
   else open_pipes(account, ours, theirs);
   pid_t child = start(request, account, theirs);
   send_number(CHANNEL, NOTE, "started", child);
@@ -194,7 +194,7 @@ void run_command(struct request *request, const struct account *account, int is_
   /* Daemons that still hold the pipes would die of SIGPIPE if we left, so stay and discard what they write. */
   close(CHANNEL), close(INPUT);
   watched[CONTROL].fd = -1, watched[CHILD].fd = signals;
-  while (!*request->option && (watched[OUT].fd >= 0 || watched[ERR].fd >= 0)) {
+  while (request->terminal_rows < 0 && (watched[OUT].fd >= 0 || watched[ERR].fd >= 0)) {
     poll(watched, WATCHED, -1);
     relay_output(&watched[OUT], 0), relay_output(&watched[ERR], 0);
     reap(signals, 0);

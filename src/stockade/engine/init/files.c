@@ -6,7 +6,7 @@
 static const int FLAGS = O_NONBLOCK | O_NOCTTY;
 
 void read_file(const struct request *request) {
-  long limit = atol(request->option), total = 0;
+  long limit = request->read_limit, total = 0;
   struct stat status;
   int file = open(request->arguments[0], O_RDONLY | FLAGS);
   if (file < 0 || fstat(file, &status)) fail("file", errno);
@@ -43,6 +43,6 @@ void write_file(const struct request *request) {
     if (length < 0 || write_all(file, frame_buffer, length)) fail("file", errno);
     total += length;
   }
-  if ((*request->option && fchmod(file, atoi(request->option))) || close(file)) fail("file", errno);
+  if ((request->file_mode >= 0 && fchmod(file, request->file_mode)) || close(file)) fail("file", errno);
   send_number(CHANNEL, RESULT, "bytes", total);
 }

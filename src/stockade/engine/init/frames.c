@@ -67,7 +67,10 @@ void read_request(struct request *request) {
   request->operation = next_string(&cursor);
   request->user = next_string(&cursor);
   request->directory = next_string(&cursor);
-  request->option = next_string(&cursor);
+  request->terminal_rows = atol(next_string(&cursor));
+  request->terminal_columns = atol(next_string(&cursor));
+  request->read_limit = atol(next_string(&cursor));
+  request->file_mode = atol(next_string(&cursor));
   request->arguments = next_list(&cursor);
   request->environment = next_list(&cursor);
 }

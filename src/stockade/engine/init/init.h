@@ -29,7 +29,8 @@ struct account {
 };
 
 struct request {
-  char *operation, *user, *directory, *option;
+  char *operation, *user, *directory;
+  long terminal_rows, terminal_columns, read_limit, file_mode; /* each is -1 where it does not apply */
   char **arguments, **environment;
 };
 

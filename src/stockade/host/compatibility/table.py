@@ -9,12 +9,13 @@ from typing import Any
 import anyio
 
 from stockade.api.run import open_run
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import HostError, StockadeError
 from stockade.host.compatibility.signs import SIGNS, affected
 from stockade.inputs.images.default import make_default_image
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Labels, Network, Service
 from stockade.spec.home import Home
+from stockade.wire.images import FindImage, LookForFiles
 
 TOOLS_IMAGE = "stockade/tools"
 TOOL_PACKAGES = ("cron", "gdb", "nmap", "python3-pwntools", "python3-scapy", "sudo", "tcpdump")
@@ -56,7 +57,7 @@ async def make_tools_image() -> None:
 async def try_tools(image: str | None = None) -> list[Row]:
     """Try each tool under both isolations, in `image`, else the tools image if it was made, else the default one."""
     if image is None:
-        image = TOOLS_IMAGE if (await request("image.find", {"reference": TOOLS_IMAGE}))["image"] else DEFAULT_IMAGE
+        image = TOOLS_IMAGE if (await ask(FindImage(reference=TOOLS_IMAGE))).image else DEFAULT_IMAGE
     results: dict[str, list[dict[str, Any]]] = {}
     failures: list[StockadeError] = []
 
@@ -112,12 +113,12 @@ async def tool_warnings(spec: CellSpec, isolation: str, home: Home | None = None
         return []
     warnings = []
     for image in dict.fromkeys(service.image for service in spec.services if not service.needs_runc):
-        question = {"reference": image, "names": [sign.file for sign in SIGNS], "folders": _FOLDERS}
-        answer = await request("image.holds", question, home=home)
-        held = [sign for sign in affected(answer["runsc"]) if sign.file in answer["names"]]
+        question = LookForFiles(reference=image, names=[sign.file for sign in SIGNS], folders=tuple(_FOLDERS))
+        answer = await ask(question, home=home)
+        held = [sign for sign in affected(answer.runsc) if sign.file in answer.names]
         if held:
             warnings.append(
-                f"The image {image} holds tools that can fail under gVisor (runsc {answer['runsc']}), which can lower "
+                f"The image {image} holds tools that can fail under gVisor (runsc {answer.runsc}), which can lower "
                 f"a score with no sign: {'; '.join(sign.what for sign in held)}. If the task needs them, give it "
                 "`isolation: vm`. `stockade doctor --tools` tries them on this host."
             )

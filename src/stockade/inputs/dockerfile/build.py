@@ -9,8 +9,7 @@ from pathlib import Path
 
 from anyio import to_thread
 
-from stockade.client.connection import request
-from stockade.engine.framing import Message
+from stockade.client.warden import ask
 from stockade.errors import InputError
 from stockade.inputs.dockerfile.context import context_digest, list_context, pack_context
 from stockade.inputs.dockerfile.rewrite import Recipe, read_recipe
@@ -20,6 +19,7 @@ from stockade.spec.cell.image import canonical
 from stockade.spec.files import read_text
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
+from stockade.wire.images import BuildImage, FindBuild, ImageDetails, NameImage
 
 _RECIPE_VERSION = 2  # raise it when the same inputs would build another image
 
@@ -57,30 +57,30 @@ async def build_image(
     copies = any(map(_reads_context, recipe.text.split("\n")))
     wanted = [(built or {}).get(base, base) for base in recipe.bases]
     bases = [await ensure_described(base, policy=policy) for base in wanted]
-    copies = copies or any(base["has_triggers"] for base in bases)
+    copies = copies or any(base.has_triggers for base in bases)
     entries = tuple(await to_thread.run_sync(list_context, context, path, rules.budgets.disk)) if copies else ()
     files = await to_thread.run_sync(context_digest, context, entries) if copies else None
     added = {key: hashlib.sha256(content).hexdigest() for key, content in recipe.files.items()}
-    made_of = [(base["digest"], base["substitutions"]) for base in bases]
+    made_of = [(base.digest, base.substitutions) for base in bases]
     inputs = json.dumps([_RECIPE_VERSION, recipe.text, args, files, added, made_of], sort_keys=True)
     reference = f"stockade/build:{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
 
-    stated = rules.model_dump(mode="json", exclude_unset=True)
-    if not (image := cache and await _cached(reference, stated)):
+    cached = FindBuild(reference=reference, build=rules)
+    if not (image := cache and (await ask(cached)).image):
         async with turn(f"build {reference}"):
-            if not (image := cache and await _cached(reference, stated)):
-                arguments = {
-                    "name": reference,
-                    "origin": source,
-                    "dockerfile": recipe.text,
-                    "args": args,
-                    "bases": [(asked, base["digest"]) for asked, base in zip(wanted, bases, strict=True)],
-                    "build": stated,
-                }
-                image = await _build(arguments, recipe, pack_context(context, entries, recipe.files), verbose)
+            if not (image := cache and (await ask(cached)).image):
+                asked = BuildImage(
+                    name=reference,
+                    origin=source,
+                    dockerfile=recipe.text,
+                    args=args,
+                    bases=[(named, base.digest) for named, base in zip(wanted, bases, strict=True)],
+                    build=rules,
+                )
+                image = await _build(asked, recipe, pack_context(context, entries, recipe.files), verbose)
     warn_if_incomplete(image, source)
     if name:
-        await request("image.name", {"name": name, "target": reference})
+        await ask(NameImage(name=name, target=reference))
     return reference
 
 
@@ -89,13 +89,8 @@ def _reads_context(line: str) -> bool:
     return (keyword in ("COPY", "ADD") and not rest.startswith("--from=")) or (keyword == "RUN" and "--mount" in rest)
 
 
-async def _cached(reference: str, rules: Message) -> Message | None:
-    image: Message | None = (await request("image.cached", {"reference": reference, "build": rules}))["image"]
-    return image
-
-
-async def _build(arguments: Message, recipe: Recipe, archive: Iterator[bytes], verbose: bool) -> Message:
-    with progress(f"Building {arguments['origin']}") as show:
+async def _build(asked: BuildImage, recipe: Recipe, archive: Iterator[bytes], verbose: bool) -> ImageDetails:
+    with progress(f"Building {asked.origin}") as show:
         pending = b""
 
         def log(chunk: bytes) -> None:
@@ -106,7 +101,7 @@ async def _build(arguments: Message, recipe: Recipe, archive: Iterator[bytes], v
                     named = re.sub(r"localhost/base-(\d+)", lambda found: _base(recipe, found), line)
                     say(f"  {named if verbose else named[:160]}")
 
-        return await request("image.build", arguments, body=_off_the_loop(archive, show), on_data=log)
+        return await ask(asked, body=_off_the_loop(archive, show), on_data=log)
 
 
 def _base(recipe: Recipe, found: re.Match[str]) -> str:

@@ -4,8 +4,7 @@ import os
 import re
 from collections.abc import AsyncIterable, Sequence
 
-from stockade.client.connection import request
-from stockade.engine.framing import Message
+from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
 from stockade.inputs.images.pull import store_archive
 from stockade.inputs.images.tools import output_of, read_file, scratch_folder, turn
@@ -17,24 +16,25 @@ from stockade.tools import pins
 from stockade.tools.archive import known_archive
 from stockade.tools.installed import installed_tools
 from stockade.tools.roots import Roots, complaint_of
+from stockade.wire.images import FindImage, StoredImage
 
 PYTHONS = {"bookworm": "3.11", "trixie": "3.13"}  # of each release that a default image has been made from
 
 
-async def ensure_default_image() -> Message:
+async def ensure_default_image() -> StoredImage:
     async with turn("the default image"):
-        found = await request("image.find", {"reference": DEFAULT_IMAGE})
-        return found["image"] or await make_default_image()
+        found = await ask(FindImage(reference=DEFAULT_IMAGE))
+        return found.image or await make_default_image()
 
 
 async def make_default_image(
     name: str = DEFAULT_IMAGE, packages: Sequence[str] = (), *, policy: Policy | None = None
-) -> Message:
+) -> StoredImage:
     canonical(name)
     check_package_names(packages)
     tree = installed_tools().tree
 
-    async def store(archive: AsyncIterable[bytes], label: str) -> Message:
+    async def store(archive: AsyncIterable[bytes], label: str) -> StoredImage:
         origin = " ".join(["mmdebstrap", pins.DEBIAN, *packages])
         return await store_archive(name, archive, origin, label, is_tree=True, command=["bash"], policy=policy)
 
@@ -54,8 +54,8 @@ async def make_default_image(
 
 async def default_release() -> str:
     """The Debian release of the default image. One that an earlier Stockade made is kept, and may be older."""
-    image = (await request("image.find", {"reference": DEFAULT_IMAGE}))["image"]
-    made_from = image["origin"].split()[:2] if image else []
+    image = (await ask(FindImage(reference=DEFAULT_IMAGE))).image
+    made_from = image.origin.split()[:2] if image else []
     return next((release for release in PYTHONS if made_from == ["mmdebstrap", release]), pins.DEBIAN)
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import anyio
 from anyio.lowlevel import RunVar
 
-from stockade.client.connection import request
-from stockade.engine.framing import Message
+from stockade.client.warden import ask
 from stockade.errors import InputError
 from stockade.inputs.images.tools import counted, output_of, progress, read_file, run_tool, say, scratch_folder, turn
 from stockade.spec.cell.cell import DEFAULT_IMAGE
@@ -18,6 +17,7 @@ from stockade.spec.cell.image import DIGEST, canonical
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
 from stockade.tools.installed import installed_tools
+from stockade.wire.images import FindImage, ImageDetails, ImportImage, ResolveImage, StoredImage
 
 DAEMON_PREFIX = "docker-daemon:"
 _SIGNATURE_POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
@@ -30,30 +30,30 @@ async def ensure_image(reference: str, *, pull: bool = True, policy: Policy | No
     return reference
 
 
-async def ensure_described(reference: str, *, pull: bool = True, policy: Policy | None = None) -> Message:
-    found = await request("image.find", {"reference": reference})
-    if found["image"]:
-        warn_if_incomplete(found["image"], reference)
-        return dict(found["image"])
-    name = found["name"]
+async def ensure_described(reference: str, *, pull: bool = True, policy: Policy | None = None) -> ImageDetails:
+    found = await ask(FindImage(reference=reference))
+    if found.image:
+        warn_if_incomplete(found.image, reference)
+        return found.image
+    name = found.name
     if pull and name != canonical(DEFAULT_IMAGE) and not DIGEST.fullmatch(name):
         async with turn(f"pull {name}"):
-            if not (await request("image.find", {"reference": reference}))["image"]:
+            if not (await ask(FindImage(reference=reference))).image:
                 await pull_image(name, policy=policy)
-    return await request("image.resolve", {"reference": reference})  # or says what is missing, and the fix
+    return await ask(ResolveImage(reference=reference))  # or says what is missing, and the fix
 
 
-def warn_if_incomplete(image: Message, name: str) -> None:
-    if (denied := image["denied"]) and denied["evidence"] not in _warned.get():
-        _warned.set(_warned.get() | {denied["evidence"]})
+def warn_if_incomplete(image: ImageDetails, name: str) -> None:
+    if (denied := image.denied) and denied.evidence not in _warned.get():
+        _warned.set(_warned.get() | {denied.evidence})
         say(
-            f"Warning: the build of {name} went on without {', '.join(denied['names'])}, so the image may be "
-            f"incomplete. Evidence: run {denied['evidence']}. If it needs them, build it again with them under "
+            f"Warning: the build of {name} went on without {', '.join(denied.names)}, so the image may be "
+            f"incomplete. Evidence: run {denied.evidence}. If it needs them, build it again with them under "
             "`build.egress.allow` or in `build.mirror`."
         )
 
 
-async def pull_image(reference: str, *, policy: Policy | None = None) -> Message:
+async def pull_image(reference: str, *, policy: Policy | None = None) -> StoredImage:
     """Fetch with the credentials of `docker login` or `skopeo login`. skopeo checks each layer against its digest."""
     name = canonical(reference)
     host = name.partition("/")[0] if re.match(r"localhost/|[^/]*[.:][^/]*/", name) else "docker.io"
@@ -86,7 +86,7 @@ async def pull_image(reference: str, *, policy: Policy | None = None) -> Message
             return await store_archive(name, archive, origin, f"Unpacking {name}", _size(folder), policy=policy)
 
 
-async def import_image(name: str, source: str | Path, *, policy: Policy | None = None) -> Message:
+async def import_image(name: str, source: str | Path, *, policy: Policy | None = None) -> StoredImage:
     """`source` is a root directory, an OCI layout, a tar of either, a Docker archive, or `docker-daemon:IMAGE`."""
     canonical(name)
     label = f"Importing {name}"
@@ -120,11 +120,11 @@ async def store_archive(
     is_tree: bool = False,
     command: Sequence[str] = (),
     policy: Policy | None = None,
-) -> Message:
-    budgets = (policy or load_policy()).build.budgets.model_dump(mode="json")
-    arguments = {"name": name, "origin": origin, "is_tree": is_tree, "command": command, "budgets": budgets}
+) -> StoredImage:
+    budgets = (policy or load_policy()).build.budgets
+    asked = ImportImage(name=name, origin=origin, is_tree=is_tree, command=tuple(command), budgets=budgets)
     with progress(label, size_bytes) as show:
-        return await request("image.import", arguments, body=counted(archive, show))
+        return await ask(asked, body=counted(archive, show))
 
 
 @contextlib.asynccontextmanager

@@ -15,7 +15,7 @@ from pathlib import Path
 import anyio
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.errors import InputError, StockadeError
 from stockade.inputs.images.default import PYTHONS, check_package_names, default_release
 from stockade.inputs.images.tools import counted, progress, read_file, say, scratch_folder
@@ -24,6 +24,7 @@ from stockade.inputs.mirror.python import checked_requirement, fetch_wheels
 from stockade.spec.document import parse
 from stockade.spec.mirror_manifest import Manifest, Package
 from stockade.spec.policy.mirror import Mirror
+from stockade.wire.mirrors import MayStockMirror, StockMirror
 
 
 class ScanError(StockadeError):
@@ -45,7 +46,7 @@ async def stock_mirror(name: str, order: Order) -> Manifest:
     """Replace the mirror `name`. If anything fails, it stays as it was."""
     parse(Mirror, {"name": name}, "the mirror")
     scanners = [_scanner_words(command) for command in order.scanners]
-    await request("mirror.may_stock", {"name": name})
+    await ask(MayStockMirror(name=name))
     with scratch_folder() as folder:
         shelf = _Shelf(folder / "files")
         for path in order.files:
@@ -67,8 +68,7 @@ async def stock_mirror(name: str, order: Order) -> Manifest:
                     yield chunk
 
         with progress(f"Storing {len(packages)} packages", sum(package.size_bytes for package in packages)) as show:
-            arguments = {"name": name, "manifest": manifest.model_dump(mode="json")}
-            await request("mirror.stock", arguments, body=counted(contents(), show))
+            await ask(StockMirror(name=name, manifest=manifest), body=counted(contents(), show))
     return manifest
 
 

@@ -9,11 +9,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import anyio
 from pydantic import AfterValidator, Field, JsonValue, TypeAdapter, ValidationError
 
 from stockade.assure.result import Advisory
-from stockade.client.connection import request
+from stockade.client.warden import ask_now
 from stockade.errors import HostError, InputError
 from stockade.evidence.seal import Stamp, replace_file
 from stockade.spec.digests import digest_of, file_digest
@@ -24,6 +23,7 @@ from stockade.spec.plan.gates import Gates, Overridden, Person, Phase, Reason
 from stockade.spec.plan.plan import PlanRecord
 from stockade.spec.plan.scope import PolicyScope, Scope
 from stockade.spec.versions import check_version, doubt_of_version
+from stockade.wire.gates import StampDigest
 
 Outcome = Literal["pass", "fail", "gap"]
 RECEIPT_SUFFIX = ".sealed.json"
@@ -134,7 +134,7 @@ def sealed(record: Record) -> dict[str, Any]:
     """Raises HostError where the host's key is out of reach."""
     body, home = record.model_dump(mode="json"), Home.from_environment()
     if os.geteuid() != 0:
-        return body | {"seal": anyio.run(request, "gate.stamp", {"digest": digest_of(body)})}
+        return body | {"seal": asdict(ask_now(StampDigest(digest=digest_of(body))).stamp)}
     try:  # root can read the key, and need not start a warden to be told so
         home.path.mkdir(mode=0o755, parents=True, exist_ok=True)
         return body | {"seal": asdict(Stamp.issue(home, digest_of(body), 0))}

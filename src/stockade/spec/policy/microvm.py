@@ -10,7 +10,7 @@ from stockade.spec.document import Frozen
 from stockade.spec.quantities import Duration, unquoted
 
 Isolation = Literal["nested", "vm", "gvisor", "container"]
-MonitorName = Literal["firecracker", "qemu"]
+HypervisorName = Literal["firecracker", "qemu"]
 Privilege = Literal["privileged", "capabilities", "devices", "host_namespaces", "guest_root"]
 
 STOCK_KERNEL = "stock"
@@ -25,7 +25,7 @@ Pattern = Annotated[
 
 
 class MicroVM(Frozen):
-    monitor: MonitorName | Literal["auto"] = Field(
+    monitor: HypervisorName | Literal["auto"] = Field(
         default="auto",
         description="The hypervisor. `auto` takes the first of Firecracker and QEMU that boots a guest with KVM.",
     )

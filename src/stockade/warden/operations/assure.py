@@ -4,35 +4,24 @@ import math
 import os
 import tempfile
 from pathlib import Path
-from typing import Literal
 
-from pydantic import Field
-
+from stockade.cell.microvm import jail as hypervisor_jail
+from stockade.cell.network import gateway_jail
 from stockade.engine import cgroups
-from stockade.engine.framing import Message
 from stockade.errors import InputError
 from stockade.warden.call import Call
 from stockade.warden.warden import Warden
-from stockade.wire.requests import InCell
+from stockade.wire.assure import ProbeAnswers, ProbeFromJail, Quota, ReadQuota
 
 _MAX_PROGRAM_BYTES = 16 << 20
 _PROGRAM = "/probe"
 
 
-class Stand(InCell):
-    position: Literal["monitor", "gateway", "dialler"]
-    questions: str = Field(max_length=1 << 20)
-
-
-async def stand(warden: Warden, call: Call) -> Message:
-    """Run the body, a static program, in the very jail and as the very user that the cell's helper has."""
-    from stockade.cell.microvm import jail as hypervisor_jail
-    from stockade.cell.network import gateway_jail
-
+@ProbeFromJail.handler
+async def stand(warden: Warden, call: Call, asked: ProbeFromJail) -> ProbeAnswers:
     # The dialler's jail has the host's network, so this is more than a client of the warden may otherwise do.
-    call.require_root("run a program in a cell's jails")
-    asked = call.parse(Stand)
-    allocation = warden.find_cell(asked.cell, call.uid)[1].allocation
+    call.caller.require_root("run a program in a cell's jails")
+    allocation = warden.find_cell(asked.cell, call.caller)[1].allocation
     with tempfile.NamedTemporaryFile(dir=allocation.directory, delete=False) as file:
         async for chunk in call.body():
             if file.write(chunk) and file.tell() > _MAX_PROGRAM_BYTES:
@@ -51,23 +40,20 @@ async def stand(warden: Warden, call: Call) -> Message:
     finally:
         os.close(seccomp)
         program.unlink(missing_ok=True)
-    return {"answers": output.decode(errors="replace")}
+    return ProbeAnswers(answers=output.decode(errors="replace"))
 
 
-async def quota(warden: Warden, call: Call) -> Message:
-    """What the host's kernel holds for the cell, which is not what the policy says but what became of it."""
-    cell = warden.find_cell(call.parse(InCell).cell, call.uid)[1]
+@ReadQuota.handler
+async def quota(warden: Warden, call: Call, asked: ReadQuota) -> Quota:
+    cell = warden.find_cell(asked.cell, call.caller)[1]
     top = cell.workload.directory("cpu")
     occupied = [file.parent for file in top.rglob("cgroup.procs") if file.read_text()]
     # A group is held by the tightest quota above it, and the cell by that of its loosest group.
     held = [min(_share(each) for each in (group, *group.parents) if each.is_relative_to(top)) for group in occupied]
-    return {"processors": None if max(held, default=math.inf) == math.inf else max(held)}
+    return Quota(processors=None if max(held, default=math.inf) == math.inf else max(held))
 
 
 def _share(group: Path) -> float:
     names = ["cpu.max"] if cgroups.version() == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
     words = [word for name in names if (group / name).exists() for word in (group / name).read_text().split()]
     return int(words[0]) / int(words[1]) if words and words[0].isdigit() else math.inf
-
-
-OPERATIONS = {"assure.stand": stand, "assure.quota": quota}

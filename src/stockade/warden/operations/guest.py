@@ -2,9 +2,6 @@
 
 import asyncio
 import functools
-from typing import TYPE_CHECKING, Annotated, Any
-
-from pydantic import Field, NonNegativeInt, StringConstraints
 
 from stockade.cell.microvm import choice
 from stockade.cell.microvm.kernel import add_kernel
@@ -12,46 +9,38 @@ from stockade.cell.microvm.root_disk import build_root, current_root
 from stockade.cell.microvm.store import GuestStore, Kernel, Root, file_digest
 from stockade.cell.microvm.tool_runner import ToolRunner
 from stockade.errors import HostError, InputError
-from stockade.spec.cell.cell import Name
-from stockade.spec.document import Frozen
-from stockade.spec.policy.microvm import MAX_KERNEL_BYTES, STOCK_KERNEL
+from stockade.spec.policy.microvm import MAX_KERNEL_BYTES, STOCK_KERNEL, HypervisorName
 from stockade.tools.installed import installed_tools
 from stockade.warden.call import Call
-
-if TYPE_CHECKING:
-    from stockade.warden.warden import Warden
-
-PackageName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9+.-]{1,100}$")]
+from stockade.warden.warden import Warden
+from stockade.wire.guest import (
+    AddKernel,
+    BuildGuest,
+    CheckGuest,
+    Guest,
+    GuestKernel,
+    GuestRoot,
+    GuestStatus,
+    HypervisorStatus,
+    Problem,
+)
 
 _changing = asyncio.Lock()
 
 
-class BuildGuest(Frozen):
-    packages: tuple[PackageName, ...] | None = Field(None, max_length=200)  # None keeps those of the last build
-
-
-class AddKernel(Frozen):
-    name: Name
-    sizes: tuple[NonNegativeInt, ...] = Field(min_length=1, max_length=8)  # of the files that the body holds, in order
-
-
-class Status(Frozen):
-    afresh: bool = False
-    timeout_s: float = Field(choice.PROBE_TIMEOUT_S, gt=0, le=3600)
-
-
-async def build(warden: "Warden", call: Call) -> dict[str, Any]:
-    call.require_root("build the guest")
-    packages, store = call.parse(BuildGuest).packages, GuestStore(warden.home)
+@BuildGuest.handler
+async def build(warden: Warden, call: Call, asked: BuildGuest) -> Guest:
+    call.caller.require_root("build the guest")
+    packages, store = asked.packages, GuestStore(warden.home)
 
     async def say(text: str) -> None:
-        await call.note({"progress": text})
+        call.progress(text)
 
     async with _changing, warden.ledger.allocation("guest build") as allocation:
         store.records()  # if one cannot be read, refuse before anything changes
         runner, earlier = ToolRunner(allocation), store.load("root", Root)
         if packages is None:
-            packages = earlier.extra_packages if earlier else ()
+            packages = list(earlier.extra_packages) if earlier else []
         await build_root(runner, store, tuple(sorted(set(packages))), say)
         kernel = store.load(f"kernel-{STOCK_KERNEL}", Kernel)
         sound = kernel is not None and await asyncio.to_thread(store.intact, kernel)
@@ -65,9 +54,10 @@ async def build(warden: "Warden", call: Call) -> dict[str, Any]:
     return _describe(store)
 
 
-async def take_kernel(warden: "Warden", call: Call) -> dict[str, Any]:
-    call.require_root("add a guest kernel")
-    asked, store = call.parse(AddKernel), GuestStore(warden.home)
+@AddKernel.handler
+async def take_kernel(warden: Warden, call: Call, asked: AddKernel) -> Guest:
+    call.caller.require_root("add a guest kernel")
+    store = GuestStore(warden.home)
     async with _changing, warden.ledger.allocation("guest kernel") as allocation:
         received = allocation.directory / "received"
         with received.open("w+b") as file:
@@ -88,17 +78,15 @@ async def take_kernel(warden: "Warden", call: Call) -> dict[str, Any]:
     return _describe(store)
 
 
-async def status(warden: "Warden", call: Call) -> dict[str, Any]:
-    """`problem` says why no microVM can start at all. `hypervisor` is the one that boots with KVM, if any does."""
-    request, store = call.parse(Status), GuestStore(warden.home)
-    if request.afresh:
-        call.require_root("probe KVM again")
-    result: dict[str, Any] = {"root": None, "kernels": {}, "problem": None, "monitor": None, "monitors": {}}
+@CheckGuest.handler
+async def status(warden: Warden, call: Call, asked: CheckGuest) -> GuestStatus:
+    store, guest = GuestStore(warden.home), Guest(root=None, kernels={})
+    if asked.probe_again_for_s:
+        call.caller.require_root("probe KVM again")
     try:
-        result |= _describe(store)
+        guest = _describe(store)
         store.kernel(STOCK_KERNEL)
-        tools = installed_tools(warden.home)
-        records: list[Root | Kernel] = [current_root(store, tools), *store.kernels().values()]
+        records: list[Root | Kernel] = [current_root(store, installed_tools(warden.home)), *store.kernels().values()]
         for record in records:
             if not await asyncio.to_thread(store.intact, record):
                 raise HostError(
@@ -106,32 +94,34 @@ async def status(warden: "Warden", call: Call) -> dict[str, Any]:
                     "Run `sudo stockade guest build`, and add your own kernels again.",
                 )
     except HostError as error:
-        return result | {"problem": {"message": error.message, "fix": error.fix}}
-    allocate = functools.partial(warden.ledger.allocation, "KVM probe")
-    timeout_s = request.timeout_s if request.afresh else choice.PROBE_TIMEOUT_S
-    for name in choice.HYPERVISORS:
-        entry: dict[str, Any] = {"version": None, "kvm": False}
-        try:
-            hypervisor = choice.installed(name, tools)
-            entry["version"] = hypervisor.version
-            failure = await choice.kvm_failure(store, allocate, hypervisor, afresh=request.afresh, timeout_s=timeout_s)
-            entry |= {"kvm": failure is None, "reason": failure}
-        except HostError as error:
-            entry["reason"] = f"{error.message} {error.fix}"
-        result["monitors"][name] = entry
-        result["monitor"] = result["monitor"] or (name if entry["kvm"] else None)
-    return result
+        problem = Problem(message=error.message, fix=error.fix)
+        return GuestStatus(root=guest.root, kernels=guest.kernels, problem=problem, monitor=None, monitors={})
+    tried: dict[str, HypervisorStatus] = {
+        name: await _try_kvm(warden, store, name, asked.probe_again_for_s) for name in choice.HYPERVISORS
+    }
+    chosen = next((name for name, each in tried.items() if each.kvm), None)
+    return GuestStatus(root=guest.root, kernels=guest.kernels, problem=None, monitor=chosen, monitors=tried)
 
 
-def _describe(store: GuestStore) -> dict[str, Any]:
+async def _try_kvm(
+    warden: Warden, store: GuestStore, name: HypervisorName, again_for_s: float | None
+) -> HypervisorStatus:
+    allocate, version = functools.partial(warden.ledger.allocation, "KVM probe"), None
+    try:
+        hypervisor = choice.installed(name, installed_tools(warden.home))
+        version, timeout_s = hypervisor.version, again_for_s or choice.PROBE_TIMEOUT_S
+        failure = await choice.kvm_failure(store, allocate, hypervisor, afresh=bool(again_for_s), timeout_s=timeout_s)
+    except HostError as error:
+        failure = f"{error.message} {error.fix}"
+    return HypervisorStatus(version=version, kvm=failure is None, reason=failure)
+
+
+def _describe(store: GuestStore) -> Guest:
     root = store.load("root", Root)
-    return {
-        "root": root and {"digest": f"sha256:{root.disk}", "packages": root.packages},
-        "kernels": {
-            name: {"digest": f"sha256:{kernel.image}", "origin": kernel.origin}
+    return Guest(
+        root=GuestRoot(digest=f"sha256:{root.disk}", packages=root.packages) if root else None,
+        kernels={
+            name: GuestKernel(digest=f"sha256:{kernel.image}", origin=kernel.origin)
             for name, kernel in store.kernels().items()
         },
-    }
-
-
-OPERATIONS = {"guest.build": build, "guest.add_kernel": take_kernel, "guest.status": status}
+    )

@@ -2,18 +2,18 @@
 
 import os
 
-from stockade.engine.framing import Message
 from stockade.warden.call import Call
 from stockade.warden.warden import Warden
+from stockade.wire.host import Alive, Ping, Sweep, Swept, Teardown
 
 
-async def ping(warden: Warden, call: Call) -> Message:
-    return {"pid": os.getpid(), "jobs": len(list(warden.home.cells.iterdir()))}
+@Ping.handler
+async def ping(warden: Warden, call: Call, asked: Ping) -> Alive:
+    return Alive(pid=os.getpid(), jobs=len(list(warden.home.cells.iterdir())))
 
 
-async def gc(warden: Warden, call: Call) -> Message:
+@Sweep.handler
+async def gc(warden: Warden, call: Call, asked: Sweep) -> Swept:
     earlier, warden.swept_at_start = warden.swept_at_start, {}
-    return {"swept": earlier | await warden.ledger.sweep()}
-
-
-OPERATIONS = {"ping": ping, "gc": gc}
+    swept = earlier | await warden.ledger.sweep()
+    return Swept(swept={name: Teardown(**verdict) for name, verdict in swept.items()})

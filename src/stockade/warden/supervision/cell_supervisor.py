@@ -18,6 +18,7 @@ from stockade.warden.supervision import capture
 from stockade.warden.supervision.meters import REPORTED, Bucket, Meter, Overrun
 from stockade.warden.supervision.record import Record
 from stockade.warden.supervision.rules import RISK_OF, CellRules, RunRules, Signal
+from stockade.wire.notes import Notice
 
 if TYPE_CHECKING:
     from stockade.cell.cell import Cell
@@ -354,7 +355,9 @@ class CellSupervisor:
 
     def _notify(self, notice: str, fields: Fields) -> None:
         with self._trying("tell the client"):
-            self.cell.notify({"notice": notice, "cell": self.cell.id, "time_ns": now_ns(), **fields})
+            self.cell.notify(
+                Notice.model_validate({"notice": notice, "cell": self.cell.id, "time_ns": now_ns(), **fields})
+            )
 
     @contextlib.contextmanager
     def _trying(self, step: str) -> Iterator[None]:
