@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import logging
 from collections.abc import AsyncIterable, Callable
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,8 @@ Observe = Callable[["Cell", str, str, Message], None]
 # How long a worker has to confirm a kill before the engine kills its whole service.
 _GRACE_S = 10
 _PING_INTERVAL_S = 2
+
+log = logging.getLogger(__name__)
 
 
 class Cell:
@@ -171,6 +174,13 @@ class Cell:
 
     async def mind_engine(self) -> None:
         """End the cell when its engine goes, breaks the protocol or, in a microVM, falls silent."""
+        try:
+            await self._await_engine_end()
+        except Exception as error:
+            log.exception("cell %s: its engine can no longer be heard", self.id)
+            self.die(f"the warden failed while it listened to its engine: {error!r:.300}")
+
+    async def _await_engine_end(self) -> None:
         launch, listening = self.started_engine.launch, self.started_engine.listening
         while not (await asyncio.wait([listening], timeout=launch.hang_timeout_s and _PING_INTERVAL_S))[0]:
             assert launch.hang_timeout_s

@@ -46,6 +46,7 @@ async def launch(
     log = allocation.directory / "engine.log"
     argv = ["nsenter", f"--net=/proc/self/fd/{hub}", "unshare", *_NAMESPACES, "stockade-cell"]
     argv += [sys.executable, "-I", "-S", str(Path(engine.__file__).with_name("__main__.py")), engine_spec.task]
+    argv += [str(allocation.tools.folder), str(allocation.home.path / "programs")]
     with far, log.open("wb") as complaints:
         process = await allocation.spawn(argv, own, stdin=far, stderr=complaints, pass_fds=[hub])
 

@@ -1,10 +1,12 @@
 """The system calls that the standard library lacks."""
 
+import contextlib
 import ctypes
 import os
 import struct
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +14,7 @@ T = TypeVar("T")
 
 CLONE_FS, CLONE_NEWNS, CLONE_NEWNET = 0x200, 0x20000, 0x40000000
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_NOATIME, MS_BIND = 1, 2, 4, 8, 1024, 4096
-_MNT_DETACH = 2
+_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
@@ -42,18 +44,25 @@ def mount(source: str | Path, target: str | Path, kind: str = "", flags: int = 0
 
 
 def unmount(target: str | Path) -> None:
-    checked(libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
+    checked(libc.umount2(os.fsencode(target), _MNT_DETACH | _UMOUNT_NOFOLLOW), f"unmount {target}")
+
+
+@contextlib.contextmanager
+def _second_mount(source: Path, purpose: str, attributes: int, user_namespace: int = 0) -> Iterator[int]:
+    """A mount of `source` that is attached nowhere yet."""
+    tree = syscall("open_tree", _OPEN_TREE, _AT_FDCWD, bytes(source), _OPEN_TREE_CLONE | os.O_CLOEXEC)
+    try:
+        change = struct.pack("4Q", attributes, 0, 0, user_namespace)
+        syscall(f"{purpose} (needs Linux 5.19)", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, change, len(change))
+        yield tree
+    finally:
+        os.close(tree)
 
 
 def bind_with_ids(source: Path, target: Path, user_namespace: int) -> None:
     """Show `source` at `target` with its owners shifted into a user namespace, copying nothing."""
-    tree = syscall("open_tree", _OPEN_TREE, _AT_FDCWD, bytes(source), _OPEN_TREE_CLONE | os.O_CLOEXEC)
-    try:
-        change = struct.pack("4Q", _MOUNT_ATTR_IDMAP, 0, 0, user_namespace)
-        syscall("id-mapped mount (needs Linux 5.19)", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, change, len(change))
+    with _second_mount(source, "id-mapped mount", _MOUNT_ATTR_IDMAP, user_namespace) as tree:
         syscall("move_mount", _MOVE_MOUNT, tree, b"", _AT_FDCWD, bytes(target), _MOVE_MOUNT_F_EMPTY_PATH)
-    finally:
-        os.close(tree)
 
 
 def open_inside(root: Path, path: str, flags: int) -> int:
@@ -93,16 +102,33 @@ def in_own_thread(function: Callable[[], T]) -> T:
     return in_background(function)()
 
 
-def chrooted(root: Path, function: Callable[[], T]) -> T:
-    """Call `function` with `root` as /. It must import nothing, since it would find the guest's modules."""
+class _ImportGuard(threading.local):
+    """First among Python's finders, it refuses a chrooted thread every module that would come from a file."""
 
-    def confined() -> T:
+    is_chrooted = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if self.is_chrooted and name not in sys.builtin_module_names:
+            raise ModuleNotFoundError(f"{name} would be imported from a guest's files", name=name)
+
+
+_import_guard = _ImportGuard()
+
+
+def chrooted(root: Path, function: Callable[[], T]) -> T:
+    """Call `function` with `root` as /. Python imports nothing from there, and the kernel runs nothing from there."""
+    if sys.meta_path[0] is not _import_guard:
+        sys.meta_path.insert(0, _import_guard)
+
+    def confined(tree: int) -> T:
+        _import_guard.is_chrooted = True
         checked(libc.unshare(CLONE_FS), "unshare")
-        os.chroot(root)
-        os.chdir("/")
+        os.fchdir(tree)
+        os.chroot(".")
         return function()
 
-    return in_own_thread(confined)
+    with _second_mount(root, "noexec mount", MS_NOEXEC | MS_NODEV | MS_NOSUID) as tree:
+        return in_own_thread(lambda: confined(tree))
 
 
 def in_network(namespace: int, function: Callable[[], T]) -> T:

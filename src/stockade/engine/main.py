@@ -1,5 +1,6 @@
 """The engine's operations. It runs until its channel closes."""
 
+import functools
 import gc
 import json
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 from stockade.engine import bundle, capabilities, disks, linux, network, runtimes, senders, walls
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.framing import Message
+from stockade.engine.process_table import ProcessTable, list_in_gvisor, list_in_kernel
 from stockade.engine.sensors import Sensors
 from stockade.engine.service import Service
 from stockade.engine.streams import Channel, EngineError, Stream
@@ -111,6 +113,7 @@ class Engine:
             if runtime == "runc":
                 linux.in_background(self._sensors.study_kernel)
                 pid = runtimes.start_runc(command, directory, far)
+                table = ProcessTable(functools.partial(list_in_kernel, pid))
                 await_links()
             else:
                 await_links()  # gVisor copies them as it starts
@@ -120,11 +123,12 @@ class Engine:
                     flags.append("--file-access-mounts=exclusive")
                 flags += self._sensors.runsc_flags(name, directory)
                 pid = runtimes.start_runsc([*command, *flags], directory, far, cgroup)
+                table = ProcessTable(functools.partial(list_in_gvisor, runtimes.ps_argv(command, directory)))
         if control.recv(1) != b"R":
             raise EngineError(f"its init did not start: {runtimes.complaint(directory)}")
         self._await_stamps()
         self._sensors.attach(name, pid, root)
-        self._services[name] = Service(name, control, cgroup, self._grace_s, self._channel.announce)
+        self._services[name] = Service(name, control, cgroup, table, self._grace_s, self._channel.announce)
         if service["main"]:
             self._services[name].start_main(service["main"])
 
@@ -161,9 +165,10 @@ class Engine:
         cgroup = Cgroup(self._layout["cgroup"]).child("guest")
         control, far = socket.socketpair()
         with far:
-            subprocess.Popen(cgroup.enter([str(self._init)]), stdin=far.fileno(), start_new_session=True)
+            init = subprocess.Popen(cgroup.enter([str(self._init)]), stdin=far.fileno(), start_new_session=True)
         control.recv(1)
-        self._services[GUEST] = Service(GUEST, control, cgroup, self._grace_s, self._channel.announce)
+        table = ProcessTable(functools.partial(list_in_kernel, init.pid))
+        self._services[GUEST] = Service(GUEST, control, cgroup, table, self._grace_s, self._channel.announce)
 
 
 def _host_threads(processes: int, runtime: str, sandboxes: int) -> int:

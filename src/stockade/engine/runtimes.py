@@ -1,4 +1,4 @@
-"""Starts a service's init under runc or runsc. After that, neither command line is needed again."""
+"""Starts a service's init under runc or runsc. Commands then go through that init."""
 
 import os
 import socket
@@ -11,6 +11,8 @@ from stockade.engine.bundle import CONTAINER_IDS
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.disks import WORKSPACE
 from stockade.engine.streams import EngineError
+
+_STATE = f"--root={WORKSPACE}/state"
 
 
 def new_namespaces(init: Path, id_base: int) -> tuple[int | None, int]:
@@ -42,6 +44,10 @@ def start_runsc(command: Sequence[str], directory: Path, control: socket.socket,
     return _run(cgroup.enter([*command, "--ignore-cgroups", *_arguments(directory)]), directory, control)
 
 
+def ps_argv(command: Sequence[str], directory: Path) -> list[str]:
+    return [*command, _STATE, "ps", directory.name]
+
+
 def complaint(directory: Path) -> str:
     with (directory / "log").open("rb") as log:
         return log.read(1500).decode(errors="replace").strip()
@@ -49,7 +55,7 @@ def complaint(directory: Path) -> str:
 
 def _arguments(directory: Path) -> list[str]:
     where = [f"--bundle={directory}", f"--pid-file={directory}/pid"]
-    return [f"--root={WORKSPACE}/state", "run", "--detach", *where, directory.name]
+    return [_STATE, "run", "--detach", *where, directory.name]
 
 
 def _run(argv: Sequence[str], directory: Path, control: socket.socket) -> int:

@@ -9,20 +9,30 @@ from collections.abc import Callable, Iterator
 
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.framing import Kind, Message, ProtocolError
+from stockade.engine.process_table import INIT, ProcessTable
 from stockade.engine.streams import EngineError, Stream
 from stockade.engine.worker import KILL_COMMANDS, MAIN, WORK, Worker, WorkerLostError, WorkerStuckError
 
 _LOG_TAIL_BYTES = 2000
 _RESTART_PAUSE_S = 0.5
 _KILLED = 137
+_LOOKS_AT_A_KILL = 5
 
 
 class Service:
     def __init__(
-        self, name: str, control: socket.socket, cgroup: Cgroup, grace_s: float, announce: Callable[[Message], None]
+        self,
+        name: str,
+        control: socket.socket,
+        cgroup: Cgroup,
+        table: ProcessTable,
+        grace_s: float,
+        announce: Callable[[Message], None],
     ) -> None:
         self._name, self._control, self._cgroup, self._grace_s = name, control, cgroup, grace_s
-        self._announce = announce
+        self._table, self._announce = table, announce
+        self._main: Worker | None = None
+        self._general_kills = 0
         self._ending = threading.Lock()
         self._ended = threading.Event()
         self._end: Message = {}
@@ -35,13 +45,36 @@ class Service:
             stream.on_note = worker.resize
             worker.ask(operation, request)
             worker.feed(stream.input() if request.get("input") else None)
+            if operation != "exec":
+                return self._answer(worker, stream.send, stream.cancel_event)
+            return self._await_command(worker, stream) | {"out_of_memory": self._newly_out_of_memory()}
+
+    def _await_command(self, worker: Worker, stream: Stream) -> Message:
+        answer, general_kills = {}, self._general_kills
+        try:
             answer = self._answer(worker, stream.send, stream.cancel_event)
-        return answer | {"out_of_memory": self._newly_out_of_memory()} if operation == "exec" else answer
+            return answer
+        finally:
+            # `kill_commands` takes the workers too, and checks for itself.
+            if worker.pid and worker.was_cancelled and "code" not in answer:
+                self._check_kill(lambda: self._general_kills > general_kills or self._table.is_childless(worker.pid))
 
     def kill_commands(self) -> None:
+        self._general_kills += 1
         with contextlib.closing(Worker(self._control, KILL_COMMANDS)) as worker, contextlib.suppress(EngineError):
             worker.feed(None)
             self._answer(worker, lambda kind, payload: None)
+        with contextlib.suppress(EngineError):  # the other services come next
+            self._check_kill(lambda: self._table.is_childless(INIT, spared=self._main.pid if self._main else None))
+
+    def _check_kill(self, is_complete: Callable[[], bool]) -> None:
+        """Init can be hindered or taken over, so its word is not enough. Raises if the service has ended."""
+        for _ in range(_LOOKS_AT_A_KILL):  # a main process that is restarting has not given its pid yet
+            if not self._ended.is_set() and is_complete():
+                return
+            self._ended.wait(self._grace_s / 5 / _LOOKS_AT_A_KILL)
+        self._finish("unkillable")
+        raise EngineError("the service has ended", ended=self._end)
 
     def start_main(self, request: Message) -> None:
         """Returns once the main process runs. When that ends for good, so does the service, as under Docker."""
@@ -53,7 +86,7 @@ class Service:
         try:
             for restarts in itertools.count():
                 with contextlib.closing(Worker(self._control, MAIN)) as worker:
-                    worker.on_start = started.set
+                    self._main, worker.on_start = worker, started.set
                     worker.ask("exec", request)
                     worker.feed(self._endless_input() if request["stdin_open"] else None)
                     code = self._answer(worker, self._keep_log).get("code", _KILLED)

@@ -29,6 +29,8 @@ class Worker:
         self._input, far_input = socket.socketpair()
         self._channel.settimeout(_SEND_TIMEOUT_S)
         self._received = bytearray()
+        self.pid: int | None = None  # as it gives it, once its command runs
+        self.was_cancelled = False
         self.on_start: Callable[[], object] = lambda: None
         # If init has gone, the channel's far end closes here, and `answer` reports that.
         with far_channel, far_input, contextlib.suppress(OSError):
@@ -80,6 +82,7 @@ class Worker:
             if cancel_event is not None and cancel_event in ready:
                 poller.unregister(cancel_event)
                 deadline = time.monotonic() + grace_s
+                self.was_cancelled = True
                 self._send(Kind.CANCEL, b"")
             if self._channel.fileno() in ready and (final := self._receive(output)):
                 return final
@@ -101,6 +104,7 @@ class Worker:
             if kind in (Kind.RESULT, Kind.ERROR):
                 return kind, _one_number(payload)
             if kind is Kind.NOTE:
+                self.pid = self.pid or _one_number(payload).get("worker")
                 self.on_start()
             elif kind in (Kind.DATA, Kind.STDERR) and payload:
                 output(kind, payload)

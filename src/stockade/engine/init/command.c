@@ -147,6 +147,14 @@ static void await_stragglers(struct pollfd watched[WATCHED]) {
   }
 }
 
+/* The engine now looks for survivors among our descendants. If we left, they would pass to init. */
+static void await_hang_up(void) {
+  for (ssize_t length = 1; length > 0 || (length < 0 && (errno == EAGAIN || errno == EINTR));) {
+    poll(&(struct pollfd){CHANNEL, POLLIN, 0}, 1, -1);
+    length = read(CHANNEL, frame_buffer, CHUNK);
+  }
+}
+
 void run_command(struct request *request, const struct account *account, int is_main) {
   int ours[3], theirs[3], code = -1, killed = 0;
   sigset_t child_ended;
@@ -158,7 +166,7 @@ void run_command(struct request *request, const struct account *account, int is_
   if (request->terminal_rows >= 0) open_terminal(account, request, ours, theirs);
   else open_pipes(account, ours, theirs);
   pid_t child = start(request, account, theirs);
-  send_number(CHANNEL, NOTE, "started", child);
+  send_number(CHANNEL, NOTE, "worker", getpid());
 
   struct pollfd watched[WATCHED] = {
       [SOURCE] = {INPUT, POLLIN, 0}, [CONTROL] = {CHANNEL, POLLIN, 0}, [CHILD] = {signals, POLLIN, 0}};
@@ -190,6 +198,7 @@ void run_command(struct request *request, const struct account *account, int is_
     for (ssize_t total = 0, length = 1; length > 0 && total < PIPE_BYTES; total += length)
       length = relay_output(&watched[stream], stream == OUT ? DATA : STDERR);
   send_number(CHANNEL, RESULT, killed ? "killed" : "code", killed ? 1 : code);
+  if (killed) await_hang_up();
 
   /* Daemons that still hold the pipes would die of SIGPIPE if we left, so stay and discard what they write. */
   close(CHANNEL), close(INPUT);

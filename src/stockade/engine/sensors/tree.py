@@ -3,11 +3,11 @@
 import errno
 import os
 import posixpath
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from stockade.engine.host_mounts import unescaped
 from stockade.engine.linux import chrooted
 
 
@@ -59,11 +59,7 @@ def layers(root: Path) -> tuple[Path, Path]:
     """The image and the writable directory of the overlay at `root`."""
     for line in reversed(Path("/proc/self/mountinfo").read_bytes().splitlines()):
         fields = line.split(b" ")
-        if fields[-3] == b"overlay" and _unescaped(fields[4]) == root.resolve():
+        if fields[-3] == b"overlay" and unescaped(fields[4]) == root.resolve():
             options = dict(option.partition(b"=")[::2] for option in fields[-1].split(b","))
-            return _unescaped(options[b"lowerdir"].split(b":")[-1]), _unescaped(options[b"upperdir"])
+            return unescaped(options[b"lowerdir"].split(b":")[-1]), unescaped(options[b"upperdir"])
     raise OSError(f"{root} is not an overlay")
-
-
-def _unescaped(field: bytes) -> Path:
-    return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)))
