@@ -73,8 +73,8 @@ def vet(path: Path) -> Vetted:
         load_dotenv(find_dotenv(usecwd=True))  # as Inspect will
         gather(policy.egress)
         with contextlib.chdir(path.parent):
-            task = _load_task(plan.evaluation)
-            ids = _sample_ids(task, plan.evaluation)
+            task = load_task(plan.evaluation)
+            ids = sample_ids_of(task, plan.evaluation)
             require_files(task, ids)
             if not task.model:
                 cautions += require_model(plan.evaluation.model, plan.evaluation.model_args)
@@ -99,7 +99,7 @@ def _conflicts(plan: Plan, policy: Policy) -> Iterator[str]:
         yield "`stop_on` is empty, so only the policy's own triggers and budgets stop a sample."
 
 
-def _load_task(evaluation: Evaluation) -> Task:
+def load_task(evaluation: Evaluation) -> Task:
     name = f"{os.path.relpath(DEMO_FOLDER / 'task.py')}@demo" if evaluation.task == DEMO_TASK else evaluation.task
     require_package(name)
     with loading("task", evaluation.task):
@@ -132,7 +132,7 @@ def _load_task(evaluation: Evaluation) -> Task:
     return task
 
 
-def _sample_ids(task: Task, evaluation: Evaluation) -> list[str | int] | None:
+def sample_ids_of(task: Task, evaluation: Evaluation) -> list[str | int] | None:
     if evaluation.samples is None:
         return None
     ids = [number if sample.id is None else sample.id for number, sample in enumerate(task.dataset, 1)]
