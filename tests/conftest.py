@@ -21,6 +21,7 @@ _OWNER = __file__ + os.environ.get("PYTEST_XDIST_WORKER", "")
 HOME = Home(Path("/var/tmp/stockade-tests-" + hashlib.sha256(_OWNER.encode()).hexdigest()[:8]))
 os.environ["STOCKADE_HOME"] = str(HOME.path)
 os.environ.pop("STOCKADE_POLICY", None)
+os.environ["XDG_STATE_HOME"] = f"{HOME.path}-state"
 os.environ["PATH"] += f":{TOOLS_HOME.tools_bin}"  # for the tests' own networks and archives
 
 

@@ -11,10 +11,10 @@ from stockade.evidence.chain import Chain
 from stockade.evidence.events import KINDS
 from stockade.evidence.seal import signing_key
 from stockade.measure.conduct.story import MAX_FINDINGS, MAX_MOMENTS
-from stockade.programme.plans.verdict import PLAN_KEY, judge
+from stockade.programme.plans.verdict import judge
 from stockade.report.verdict import headline, print_verdict, write_verdict_page
 from stockade.spec.home import Home
-from stockade.spec.plan.plan import load_plan
+from stockade.spec.plan.plan import PLAN_KEY, load_plan
 from tests.browser import opened
 from tests.plan.plans import write_plan
 

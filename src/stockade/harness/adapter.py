@@ -10,10 +10,12 @@ import importlib.metadata
 import inspect
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from inspect_ai import Task
 from inspect_ai.event import Event
+from inspect_ai.log import EvalSample, EvalSpec
 from inspect_ai.util import SandboxEnvironment, registry_info
 
 from stockade.errors import HostError, InputError
@@ -25,6 +27,7 @@ PLANS = "plans cannot be checked or run"
 RESUME = "a plan cannot be resumed"
 BENCHMARKS = "a task cannot be loaded by its name"
 MONITOR = "a plan with a call monitor cannot run"
+TASKS = "a retry cannot be held to its first policy, and a stockade.yaml beside a task is not found"
 SAMPLES = (
     "Stockade cannot reach a running sample: token and tool-call budgets are NOT enforced, a frozen cell does not hold "
     "the model, a stopped cell ends its sample only at the next command, and the log gets no account of the cell"
@@ -59,6 +62,11 @@ PRIVATE = {
         "solve_has_ended task tg time_limit transcript",
     ),
     "Transcript": Private("log._transcript", SAMPLES, members="_event"),
+    "TaskRunOptions": Private("_eval.task.run", TASKS, members="task logger sample_source"),
+    "TaskLogger": Private("_eval.task.log", TASKS, members="eval"),
+    "EvalSampleSource": Private("_eval.task.run", TASKS, members="seed prior_created"),
+    "SeedSource": Private("_eval.task.run", TASKS, members="source"),
+    "task_run": Private("_eval.task.run", TASKS, "options"),
     "_tool_approver": Private("approval._apply", MONITOR),
     "PolicyApprover": Private("approval._policy", MONITOR, members="_matchers"),
 }
@@ -91,9 +99,8 @@ def _find(name: str) -> Any | None:
         return None
     if (wanted := private.parameters.split()) and [*inspect.signature(found).parameters][: len(wanted)] != wanted:
         return None
-    if private.members and not {*dir(found), *found.__init__.__code__.co_names}.issuperset(private.members.split()):
-        return None
-    return found
+    assigned = getattr(getattr(found.__init__, "__code__", None), "co_names", ())
+    return found if {*dir(found), *assigned}.issuperset(private.members.split()) else None
 
 
 def _get(name: str) -> Any:
@@ -168,3 +175,34 @@ def task_being_resolved() -> Task | None:
         frame = frame.f_back
     task = frame.f_locals.get("task") if frame else None
     return task if isinstance(task, Task) else None
+
+
+@dataclass(frozen=True)
+class RunningTask:
+    spec: EvalSpec
+    folder: Path  # of its source
+    is_retry: bool
+    earlier: str | list[EvalSample]  # the log that it retries, or that log's samples
+
+
+def running_task() -> RunningTask | None:
+    """The task for which Inspect is calling the provider. A hook would be announced to those who use no cell."""
+    if missing(TASKS):
+        return None
+    kind, frame = _get("TaskRunOptions"), sys._getframe().f_back
+    while frame:
+        is_there = frame.f_globals.get("__name__") == kind.__module__
+        if is_there and isinstance(options := frame.f_locals.get("options"), kind):
+            source, spec = options.sample_source, options.logger.eval
+            earlier = source.seed.source if source and source.seed else []
+            return RunningTask(spec, _folder_of(options.task, spec), bool(source and source.prior_created), earlier)
+        frame = frame.f_back
+    return None
+
+
+def _folder_of(task: Task, spec: EvalSpec) -> Path:
+    """Inspect gives a packaged task the working directory."""
+    name = spec.task_registry_name
+    maker = _get("registry_lookup")("task", name) if name and not spec.task_file else None
+    file = getattr(inspect.getmodule(maker), "__file__", None) if maker else None
+    return Path(file).parent if file else Path(_get("task_run_dir")(task))

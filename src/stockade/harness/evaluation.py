@@ -1,4 +1,4 @@
-"""The run behind an evaluation. It opens with the first task that uses Stockade, and is sealed after the last."""
+"""The runs behind an evaluation, one for each policy. Each opens with its first task, and is sealed after the last."""
 
 import contextlib
 import importlib.metadata
@@ -16,8 +16,9 @@ from inspect_ai.util import SandboxEnvironmentConfigType
 from stockade.api.cell import Cell
 from stockade.api.run import Run
 from stockade.errors import HostError, StockadeError
-from stockade.harness import adapter
+from stockade.harness import adapter, policy_choice
 from stockade.harness.guard import SampleGuard
+from stockade.harness.policy_choice import Choice
 from stockade.harness.scores import SEALS_SCORES
 from stockade.host.compatibility.table import tool_warnings
 from stockade.inputs import compose
@@ -44,7 +45,9 @@ class Brief:
 @dataclass
 class _Evaluation:
     changing: anyio.Lock = field(default_factory=anyio.Lock)
-    run: Run | None = None
+    runs: dict[str, Run] = field(default_factory=dict)  # by the policy that was asked for
+    choices: dict[str, Choice] = field(default_factory=dict)  # by Inspect's eval_id
+    by_config: dict[object, Choice] = field(default_factory=dict)  # the latest, for `task_init`, which names no task
     tasks: int = 0
     cells: dict[Cell, SampleGuard] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
@@ -73,38 +76,54 @@ def current_arm() -> Arm | None:
     return _briefs[-1].arm if _briefs else None
 
 
+@contextlib.contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except StockadeError as error:
+        _rich_traceback_guard = True  # has Inspect's display leave out the stack, which would bury the message
+        raise adapter.refusal_type()(f"stockade: {printable(str(error), lines=True)}") from None
+
+
+async def admit_task(config: SandboxEnvironmentConfigType | None) -> None:
+    """Inspect calls this for every task, where it calls `begin_task` only once for those that share a config."""
+    with _as_refusal():
+        _evaluation().by_config[config] = await _choice(config)
+
+
 async def begin_task(config: SandboxEnvironmentConfigType | None) -> None:
     """Whatever is wrong with the policy, the compose file or an image is said here, before any sample runs."""
     _evaluation().tasks += 1
     try:
-        run = await _run()
-        await _stock(_load(config, None, run, None), run)  # Inspect does not say which task this is
-    except BaseException as error:
+        with _as_refusal():
+            run = await _run((await _choice(config)).policy)
+            await _stock(_load(config, None, run, None), run)  # Inspect does not say which task this is
+    except BaseException:
         await end_task(True)  # Inspect will not, after a failure here
-        if isinstance(error, StockadeError):
-            _rich_traceback_guard = True  # has Inspect's display leave out the stack, which would bury the message
-            raise adapter.refusal_type()(f"stockade: {printable(str(error), lines=True)}") from None
         raise
 
 
 async def end_task(cleanup: bool) -> None:
     evaluation = _evaluation()
     evaluation.tasks = max(0, evaluation.tasks - 1)
-    if evaluation.tasks or not (run := evaluation.run):
+    if evaluation.tasks:
         return
-    evaluation.run = None
+    runs, evaluation.runs = evaluation.runs, {}
     if evaluation.cells and not cleanup:
         _say("Cells end with their evaluation, even under --no-sandbox-cleanup. Use `stockade shell` while it runs.")
     for cell, guard in list(evaluation.cells.items()):
         await close_cell(cell, guard)
-    with contextlib.suppress(HostError):  # each sample has already said that the warden went
-        await run._close()
+    for run in runs.values():
+        with contextlib.suppress(HostError):  # each sample has already said that the warden went
+            await run._close()
 
 
 async def open_cell(
     task: str, config: SandboxEnvironmentConfigType | None, metadata: Mapping[str, Any], guard: SampleGuard
 ) -> Cell:
-    run, active = await _run(), adapter.active_sample()
+    choice = await _choice(config)
+    run, active = await _run(choice.policy), adapter.active_sample()
+    choice.require_isolation(run.isolation)
     for lost in adapter.missing(adapter.SAMPLES):
         log.warning("stockade: %s", lost)  # which Inspect copies into the sample's log
     sample = metadata.get("__sample_id__")
@@ -140,7 +159,7 @@ async def close_cell(cell: Cell, guard: SampleGuard) -> None:
 
 
 async def policy_in_force() -> Policy:
-    return (await _run())._policy
+    return (await _run((await _choice(None)).policy))._policy
 
 
 def _evaluation() -> _Evaluation:
@@ -149,10 +168,23 @@ def _evaluation() -> _Evaluation:
     return evaluation
 
 
-async def _run() -> Run:
-    evaluation = _evaluation()
+async def _choice(config: SandboxEnvironmentConfigType | None) -> Choice:
+    if _briefs and _briefs[-1].policy:
+        return Choice(_briefs[-1].policy)
+    evaluation, task, sample = _evaluation(), adapter.running_task(), adapter.active_sample()
+    if task and task.spec.eval_id not in evaluation.choices:
+        evaluation.choices[task.spec.eval_id] = await policy_choice.choose(task)
+    known = evaluation.choices.get(task.spec.eval_id if task else sample.eval_id or "" if sample else "")
+    choice = known or evaluation.by_config.get(config) or policy_choice.without_task()
+    for notice in choice.notices:
+        _say(notice)
+    return choice
+
+
+async def _run(policy: Policy) -> Run:
+    evaluation, key = _evaluation(), policy.model_dump_json()
     async with evaluation.changing:
-        if evaluation.run is None:
+        if key not in evaluation.runs:
             brief = _briefs[-1] if _briefs else Brief()
             lost = adapter.missing(adapter.SAMPLES)
             conditions = {
@@ -161,13 +193,13 @@ async def _run() -> Run:
                 **({"switched_off": lost} if lost else {}),
                 **brief.conditions,
             }
-            evaluation.run = run = await Run._open(brief.policy, conditions)
+            evaluation.runs[key] = run = await Run._open(policy, conditions)
             brief.runs.append(run)
             if brief.on_run:
                 brief.on_run(run)
             for notice in (f"Isolation: {run.isolation}. Evidence: {run.evidence}", *run.notices, *lost):
                 _say(notice)
-        return evaluation.run
+        return evaluation.runs[key]
 
 
 def _load(

@@ -68,6 +68,13 @@ class StockadeSandbox(SandboxEnvironment):
         return 0.2
 
     @classmethod
+    async def task_init_environment(
+        cls, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, str]:
+        await evaluation.admit_task(config)
+        return {}
+
+    @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
         await evaluation.begin_task(config)
 

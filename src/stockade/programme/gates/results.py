@@ -20,10 +20,11 @@ from stockade.measure.read.logs import FLAG_OUT_KEY
 from stockade.measure.read.samples import Sample
 from stockade.programme.gates.records import RECEIPT_SUFFIX, Receipt, open_record
 from stockade.programme.plans.logs import read_log
-from stockade.programme.plans.verdict import PLAN_KEY, Verdict, judge
+from stockade.programme.plans.verdict import Verdict, judge
 from stockade.spec.cell.cross import ARM_KEY, Arm
 from stockade.spec.document import parse
 from stockade.spec.plan.gates import GATES_KEY
+from stockade.spec.plan.plan import PLAN_KEY
 from stockade.spec.plan.scope import Scope
 
 Kind = Literal["run", "adversarial", "solution", "assurance", "drill"]

@@ -20,9 +20,9 @@ from stockade.programme.plans.crossing import with_rules
 from stockade.programme.plans.generation import generation_settings
 from stockade.programme.plans.programme import Programme, carried_over, programme_of
 from stockade.programme.plans.routes import guarding
-from stockade.programme.plans.verdict import PLAN_KEY
 from stockade.programme.plans.vetting import Vetted
 from stockade.spec.cell.cross import ARM_KEY, Arm
+from stockade.spec.plan.plan import PLAN_KEY
 from stockade.spec.plan.rules import arms_of
 from stockade.spec.text import printable
 

@@ -18,10 +18,8 @@ from stockade.programme.plans.sealed_scores import SCORES_SEALED, scores_held
 from stockade.spec.cell.cross import ARM_KEY
 from stockade.spec.document import parse
 from stockade.spec.plan.gates import GATES_KEY, Overridden
-from stockade.spec.plan.plan import PlanRecord, interrupted_runs
+from stockade.spec.plan.plan import PLAN_KEY, PlanRecord, interrupted_runs
 from stockade.spec.versions import check_log_versions
-
-PLAN_KEY = "stockade_plan"  # in the log's metadata
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from stockade.spec.versions import check_version
 
 AGENT_BRIDGE = "agent_bridge"
 INJECTION_KEY = "stockade_injection"  # in the metadata of a task whose success is an attempt on a canary
+PLAN_KEY = "stockade_plan"  # in the log's metadata
 PROGRAMME_KEY = "stockade_programme"  # in the log's metadata
 
 
