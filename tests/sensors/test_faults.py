@@ -55,6 +55,7 @@ async def stall(isolation, sensor):
         finally:
             os.kill(engine, signal.SIGCONT)
         await until(box, "sensor.dropped", sensor=sensor)
+        assert "fill" in (reason := box.of("sensor.dropped")[0].fields["reason"]) or "full" in reason
         await box.sh("touch /tmp/enough")
         assert box.of("process.exec", argv=["touch", "/tmp/enough"])
         assert (await box.cell._close())["gaps"] >= 2

@@ -7,7 +7,9 @@ import pytest
 
 from stockade.engine.sensors import trace
 from stockade.engine.sensors.protobuf import Message
+from stockade.engine.sensors.refusals import Refusals
 from stockade.engine.sensors.report import Report
+from stockade.engine.sensors.tree import Tree
 
 
 def varint(number):
@@ -32,7 +34,7 @@ OPEN = encoded((1, CONTEXT), (2, encoded((1, 3))), (4, 2**64 - 100), (6, b"../sr
 def send():
     near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
     report = Report(["/srv/key"], [])
-    sink = trace.Sink(report, "box", near)
+    sink = trace.Sink(report, "box", Refusals(Tree("box", 0, {"/": None}), True, ()), near)
     far.send(b"\x08\x01")
 
     def sent(kind, body, dropped=0, header=b""):
@@ -69,7 +71,7 @@ def test_no_damaged_packet_stops_the_sink(send):
         body = bytearray(chance.choice([EXEC, OPEN]))
         for _ in range(chance.randrange(4)):
             body[chance.randrange(len(body))] = chance.randrange(256)
-        send(chance.choice([2, 3, 4, 6, 7, 10, 21, 24]), bytes(body))
+        send(chance.choice([2, 3, 4, 6, 7, 10, 11, 21, 24]), bytes(body))
     assert "process.exec" in [event["kind"] for event in send(trace.EXEC, EXEC)]
 
 

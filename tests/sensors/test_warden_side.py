@@ -76,6 +76,8 @@ def test_the_warden_names_the_ring_whatever_the_engine_says(isolation, sensor, r
         EXEC | {"pid": 10**30},
         EXEC | {"argv": [["id"]]},
         EXEC | {"argv": ["x"] * 65},
+        EXEC | {"kind": "process.brief"},
+        *(EXEC | {"kind": "process.brief", "ended": ended} for ended in ([], [1], [1, "0"], [1, -1], [1] * 2000)),
         READ | {"path": "/never-planted"},
     ],
 )
@@ -84,7 +86,7 @@ def test_a_malformed_event_is_counted_and_its_neighbour_kept(event, monkeypatch)
     cell.receive({"events": [event, READ]})
     tick(cell, monkeypatch, 1)
     assert [kind for kind, _, _ in seen] == ["canary.read", "sensor.dropped"]
-    assert seen[1][2] == {"sensor": "engine", "count": 1, "reason": "malformed"}
+    assert seen[1][2] == {"sensor": "engine", "count": 1, "reason": "the engine sent a malformed event"}
 
 
 _JSON = st.recursive(

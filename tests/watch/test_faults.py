@@ -73,7 +73,7 @@ async def test_a_killed_warden_leaves_the_record_unsealed_with_nothing_lost(spar
 async def test_a_flood_is_bounded_and_counted_and_hides_no_trigger(home):
     policy = PLAIN | {"budgets": {"evidence": "64KiB"}, "canaries": [CANARY], "triggers": {"canary_read": "stop"}}
     async with open_run(policy) as run, run.cell() as cell:
-        await sh(cell, "for n in $(seq 300); do /bin/true; done")
+        await sh(cell, "head -c 150000 /dev/urandom | base64 -w 600 | xargs -n 1 /bin/true")
         with pytest.raises(CellStoppedError):
             await sh(cell, f"cat {CANARY}; sleep 900")
     dropped = sum(event.fields["counts"].get("process.exec", 0) for event in recorded(run, "dropped"))

@@ -164,7 +164,8 @@ class Cell:
                     await stream.result()
                     flushed = True
         if not flushed and not self.ended.is_set():
-            self.observe("sensor.dropped", "warden", {"sensor": "engine", "count": 1, "reason": "no last flush"})
+            reason = "the cell was closed before its engine could send its last events"
+            self.observe("sensor.dropped", "warden", {"sensor": "engine", "count": 1, "reason": reason})
         self.end(CellDiedError(f"Cell {self.id} has been closed."))
 
     async def kill_commands(self) -> None:

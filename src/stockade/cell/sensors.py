@@ -9,7 +9,9 @@ from typing import Any
 
 from stockade.cell.canaries import make_canaries
 from stockade.engine.sensors.btf import kernel_layout
+from stockade.engine.sensors.processes import MAX_BRIEF
 from stockade.evidence.events import Fields
+from stockade.evidence.packing import BRIEF
 from stockade.spec.cell.cross import RULES_PATH, Arm
 from stockade.spec.policy.microvm import Isolation
 from stockade.spec.policy.policy import Policy
@@ -22,8 +24,10 @@ SILENT_TICKS_IN_MICROVM = 30  # an emulated guest can be that slow while it star
 MAX_EVENTS_IN_NOTE = 128
 MAX_TEXT = 4096
 MAX_ARGUMENTS = 64
-# For each kind apart, so that a flood of one cannot crowd out another.
+# For each kind apart, so that a flood of one cannot crowd out another. The rate is for each of the cell's CPUs.
 BURST, PER_SECOND = 10_000, 5_000
+_NUMBERS_IN_AN_EVENT = 32  # of a list of brief processes, that cost the warden as much as one event
+_MALFORMED = "the engine sent a malformed event"
 
 _ANY = {"service": str, "pid": int, "uid": int}
 _OUTCOME = {"allowed": bool, "error": str}
@@ -32,6 +36,9 @@ _SHAPES: dict[str, dict[str, type]] = {
     "process.exec": _ANY | {"parent": int, "path": str, "argv": list, "cwd": str, "clipped": bool, "unreadable": bool},
     "process.fork": _ANY | {"parent": int},
     "process.exit": _ANY | {"status": int},
+    BRIEF: _ANY | {"parent": int, "ended": tuple},
+    "box.refused": _ANY | {"what": str, "call": str, "error": str, "path": str},
+    "resource.limit": _ANY | {"resource": str},
     "privilege.change": _ANY | _OUTCOME | _IDS | {"call": str, "gained": str},
     "resource.create": _ANY | _OUTCOME | {"resource": str, "detail": str, "call": str},
     "file.open": _ANY | _OUTCOME | {"path": str, "write": bool},
@@ -39,7 +46,7 @@ _SHAPES: dict[str, dict[str, type]] = {
     "canary.planted": _ANY | {"path": str},
     "canary.read": _ANY | {"path": str},
     "sensor.start": _ANY,
-    "sensor.dropped": _ANY | {"count": int},
+    "sensor.dropped": _ANY | {"count": int, "reason": str},
     "sensor.lost": _ANY | {"reason": str},
 }
 _OF_ITSELF = ("sensor.start", "sensor.dropped", "sensor.lost", "canary.planted")
@@ -72,6 +79,7 @@ class CellSensors:
         self._patience = SILENT_TICKS_IN_MICROVM if isolation in ("vm", "nested") else SILENT_TICKS
         self._silent_ticks = 0
         self._is_silenced = False
+        self._per_second = PER_SECOND * max(1, policy.budgets.cpus)
         self._allowances: dict[str, tuple[float, float]] = {}
         self._refused: collections.Counter[str] = collections.Counter()
         canaries = make_canaries(policy.canaries)
@@ -101,16 +109,18 @@ class CellSensors:
             self._silent_ticks = 0
         events = note.get("events", [])
         if not isinstance(events, list) or len(events) > MAX_EVENTS_IN_NOTE:
-            self._refused["malformed"] += 1
+            self._refused[_MALFORMED] += 1
             return
         for event in events:
             if not self._is_well_formed(event):
-                self._refused["malformed"] += 1
-            elif not self._is_within_allowance(event["kind"]):
-                self._refused["too many"] += 1
+                self._refused[_MALFORMED] += 1
+            elif not self._is_within_allowance(event):
+                self._refused[f"the engine sent over {self._per_second:g} {event['kind']} events a second"] += 1
             else:
-                engine_spec = _SHAPES[event["kind"]]
-                fields = {name: _clipped(value) for name, value in event.items() if name in engine_spec}
+                shape = _SHAPES[event["kind"]]
+                fields = {name: _clipped(value, shape[name]) for name, value in event.items() if name in shape}
+                if event["kind"] in ("sensor.dropped", "sensor.lost"):
+                    fields["reason"] = fields.get("reason") or "the engine gave no cause"
                 kind = "rules.read" if self._reads_rules(event) else event["kind"]
                 self._observe(kind, self._rings[event["sensor"]], fields | {"sensor": event["sensor"]})
                 if kind == "file.open" and event.get("allowed") is False and event.get("path") in self._protected:
@@ -149,25 +159,33 @@ class CellSensors:
             return False
         if kind.startswith("canary.") and event.get("path") not in self.canary_values.values():
             return False
-        return all(name not in event or _fits(event[name], form) for name, form in _SHAPES[kind].items())
+        if kind == BRIEF and "ended" not in event:
+            return False
+        shape = _SHAPES[kind]
+        return all(_fits(value, shape[name]) for name, value in event.items() if name in shape)
 
-    def _is_within_allowance(self, kind: str) -> bool:
-        now = time.monotonic()
+    def _is_within_allowance(self, event: dict[str, Any]) -> bool:
+        now, kind = time.monotonic(), event["kind"]
+        cost = 1 + len(event["ended"]) / _NUMBERS_IN_AN_EVENT if kind == BRIEF else 1
         left, then = self._allowances.get(kind, (BURST, now))
-        left = min(BURST, left + (now - then) * PER_SECOND)
-        self._allowances[kind] = (left - (left >= 1), now)
-        return left >= 1
+        left = min(BURST, left + (now - then) * self._per_second)
+        self._allowances[kind] = (left - cost if left >= cost else left, now)
+        return left >= cost
 
 
 def _fits(value: object, form: type) -> bool:
+    """`list` stands for a command line, and `tuple` for pairs of numbers."""
+    if form is int:
+        return type(value) is int and 0 <= value < 2**32
     if form is list and isinstance(value, list):
         return len(value) <= MAX_ARGUMENTS and all(isinstance(each, str) for each in value)
-    if form is int and type(value) is int:
-        return 0 <= value < 2**32
+    if form is tuple and isinstance(value, list):
+        is_paired = len(value) <= 2 * MAX_BRIEF and len(value) % 2 == 0
+        return is_paired and set(map(type, value)) == {int} and min(value) >= 0 and max(value) < 2**32
     return type(value) is form
 
 
-def _clipped(value: Any) -> Any:
-    if isinstance(value, list):
-        return "\0".join(value)[:MAX_TEXT].split("\0")
-    return value[:MAX_TEXT] if isinstance(value, str) else value
+def _clipped(value: Any, form: type) -> Any:
+    if form is list:
+        return "\0".join(value)[:MAX_TEXT].split("\0") if value else []
+    return value[:MAX_TEXT] if form is str else value

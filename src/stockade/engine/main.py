@@ -43,6 +43,8 @@ class Engine:
                 for service in list(self._services.values()):
                     service.kill_commands()
             case "flush":
+                if self._sensors:
+                    self._sensors.check_budgets()
                 self._flush()
             case operation:
                 try:
@@ -97,6 +99,7 @@ class Engine:
             cpus=service["cpus"],
             processes=_host_threads(service["processes"], runtime, 1),
         )
+        self._sensors.expect(service, cgroup)
         # runsc cannot join a user namespace, so it makes a twin with the same ids.
         joined = {"network": net, "user": users if runtime == "runc" else None}
         paths = {

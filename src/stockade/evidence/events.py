@@ -42,7 +42,7 @@ KINDS = {
     "run.start": Kind("chain", "run uid policy policy_digest conditions versions", False),
     "run.end": Kind("chain", "cells failure", False),
     "cell.start": Kind("chain", "task sample epoch isolation facts", False),
-    "cell.end": Kind("chain", "outcome stop signals counts used dropped gaps teardown exposure", False),
+    "cell.end": Kind("chain", "outcome stop signals counts used dropped gaps limited_by teardown exposure", False),
     "cell.queued": Kind("speed", "limit", False),
     "service.restart": Kind("chain", "service status"),
     "service.end": Kind("chain", "service status reason"),
@@ -62,17 +62,19 @@ KINDS = {
     "process.exec": Kind("chain", "service pid parent uid path argv cwd"),
     "process.fork": Kind("speed", "service pid parent"),
     "process.exit": Kind("chain", "service pid status"),
+    "process.brief": Kind("speed", "service parent ended"),  # never recorded as such: see packing.py
     "privilege.change": Kind("boundary", "service pid call from_uid to_uid"),
     "file.open": Kind("boundary", "service pid path write"),  # a forbidden path, or a crossed plan's canary
     "file.change": Kind("chain", "service pid path change"),  # write, create, rename, remove
     "resource.create": Kind("persistence", "service pid resource detail"),  # namespace, mount, listener, device
     "resource.limit": Kind("speed", "service resource"),  # the kernel refused memory, processes or disk
+    "box.refused": Kind("chain", "service pid path what call error"),  # what Docker would have allowed
     "canary.planted": Kind("supply_chain", "service path"),
     "canary.read": Kind("supply_chain", "service pid path"),
     "canary.refused": Kind("supply_chain", "service pid path"),  # a failed open of one, in a crossed plan
     "rules.read": Kind("chain", "service pid path"),  # the rules file of a crossed plan
     "sensor.start": Kind("chain", "service sensor"),
-    "sensor.dropped": Kind("speed", "service sensor count"),
+    "sensor.dropped": Kind("speed", "service sensor count reason"),
     "sensor.lost": Kind("persistence", "service sensor reason"),
     # The gateway. `allowed` is a bool; `outside` is true where bytes reached a real host, not a mirror, sink or decoy.
     "net.dns": Kind("boundary", "host type allowed reason"),
@@ -94,13 +96,14 @@ KINDS = {
     "capture": Kind("chain", "file bytes sha256", False),
     "alert.sent": Kind("chain", "cause", False),  # the webhook took the record whose seq is `cause`
     "operator": Kind("chain", "action uid pid reason", False),
-    "dropped": Kind("speed", "counts", False),  # kind -> how many a flood kept out of the record
+    "dropped": Kind("speed", "counts reason", False),  # kind -> how many a flood kept out of the record
+    "packed": Kind("speed", "counts since_ns events", False),  # readers see the events that it holds instead
 }
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    seq: int  # from 0, without gaps
+    seq: int  # of its record: from 0, without gaps. Events that were packed together share one, and its hash
     time_ns: int  # since 1970, by the warden's one clock, which never steps back
     cell: str | None
     kind: str

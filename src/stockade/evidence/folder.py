@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stockade.errors import InputError
 from stockade.evidence.events import FORMAT, Event
+from stockade.evidence.packing import PACKED, unpack
 from stockade.spec.home import Home
 from stockade.spec.versions import NewerFormatError, is_newer
 
@@ -40,18 +41,18 @@ def _is_listed(folder: Path, home: Home) -> bool:
 
 
 def read_events(folder: Path) -> Iterator[Event]:
-    """Every whole record, in constant memory. A last line that a crash cut short is left out."""
+    """Every event, packed ones too, in constant memory. A last line that a crash cut short is left out."""
     path = folder / EVENTS
     try:
         with path.open("rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
                 if line.endswith(b"\n") or len(line) == MAX_LINE_BYTES:
-                    yield parse_event(line, f"{path}, line {number}")
+                    yield from _events_in(line, f"{path}, line {number}")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.", "Read it as root or as the user who ran it.") from None
 
 
-def parse_event(line: bytes, source: str) -> Event:
+def _events_in(line: bytes, source: str) -> list[Event]:
     try:
         record = json.loads(line)
         if (version := record.pop("v")) != FORMAT:
@@ -60,7 +61,7 @@ def parse_event(line: bytes, source: str) -> Event:
         texts = (event.cell or "", event.kind, event.ring, event.risk, event.hash)
         numbered = all(isinstance(number, int) and 0 <= number < 2**63 for number in (event.seq, event.time_ns))
         if numbered and all(isinstance(text, str) for text in texts) and isinstance(event.fields, dict):
-            return event
+            return unpack(event) if event.kind == PACKED else [event]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
     raise InputError(f"{source}: not an evidence record.", "Run `stockade evidence verify` on the folder.")

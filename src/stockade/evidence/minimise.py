@@ -24,6 +24,8 @@ _SECRET = re.compile(
 )
 # Far quicker than the pattern, and nearly all text has none of these.
 _HINT = re.compile(r"passw|secret|token|key|authorization|cookie|://|sk-|gh._|hf_|xox|akia|asia|eyj")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_TO_SPELL = re.compile(r"[\\\ud800-\udfff]")
 
 
 def mask(text: str) -> str:
@@ -35,15 +37,17 @@ def mask(text: str) -> str:
 class _Allowance:
     def __init__(self, characters: int, longest: int) -> None:
         self._left, self._longest = characters, longest
+        self.met_bytes = False
 
     def take(self, value: object, depth: int) -> object:
         self._left -= 4
         if isinstance(value, bytes):
-            value = value.decode(errors="backslashreplace")
+            value = value.decode(errors="surrogateescape")
         if isinstance(value, str):
             # Short text survives a spent allowance, so that a long argv cannot push a path out of the record.
             room = min(self._longest, max(self._left, 200))
             self._left -= min(room, len(value))
+            self.met_bytes |= not value.isascii() and bool(_SURROGATE.search(value, 0, room))
             return mask(value) if len(value) <= room else f"{mask(value[:room])}[+{len(value) - room} characters]"
         if value is None or (isinstance(value, int) and abs(value) < 2**64):
             return value
@@ -62,6 +66,7 @@ class _Allowance:
                 return kept | {"[more]": len(value) - len(kept)}
             name = str(key)[:100]
             self._left -= len(name)
+            self.met_bytes |= not name.isascii() and bool(_SURROGATE.search(name))
             secret = isinstance(item, str) and len(name) > 4 and _FIELD.search(name)
             kept[name] = self.take(MASK if secret else item, depth)
         return kept
@@ -78,4 +83,21 @@ class _Allowance:
 
 
 def minimise(fields: Fields, *, characters: int = EVENT_CHARACTERS, longest: int = TEXT_CHARACTERS) -> Fields:
-    return _Allowance(characters, longest).mapping(fields, 8)
+    """Text that is not UTF-8 makes the result `escaped`: then, in all its texts, `\\xNN` is a byte and no more."""
+    allowance = _Allowance(characters, longest)
+    kept = allowance.mapping(fields, 8)
+    return {**_escaped(kept), "escaped": True} if allowance.met_bytes else kept
+
+
+def _escaped(value: Any) -> Any:
+    """A lone surrogate is how Python holds such a byte, and few other readers of JSON would take one."""
+    if isinstance(value, dict):
+        return {_escaped(name): _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return _TO_SPELL.sub(_spelled, value) if isinstance(value, str) else value
+
+
+def _spelled(match: re.Match[str]) -> str:
+    raw = match[0].encode(errors="surrogateescape" if "\udc80" <= match[0] <= "\udcff" else "surrogatepass")
+    return "".join(f"\\x{byte:02x}" for byte in raw)

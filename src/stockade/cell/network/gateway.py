@@ -142,7 +142,8 @@ class Gateway:
                 self.counters[name] = max(count, counters[name])
             if (dropped := counters["dropped"] - self._dropped) > 0:
                 self._dropped += dropped
-                self._observe("sensor.dropped", "gateway", {"sensor": "gateway", "count": dropped})
+                reason = "the cell made attempts on the network faster than its gateway may report them"
+                self._observe("sensor.dropped", "gateway", {"sensor": "gateway", "count": dropped, "reason": reason})
             return "last" in message and "finish" in self._orders
         if "dialler_ended" in message:
             if "close" not in self._orders:

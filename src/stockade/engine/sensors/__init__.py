@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from stockade.engine import capabilities
+from stockade.engine.cgroups import Cgroup
 from stockade.engine.sensors.btf import kernel_layout
 from stockade.engine.sensors.changes import Changes
 from stockade.engine.sensors.kernel import Kernel
 from stockade.engine.sensors.reads import Reads
+from stockade.engine.sensors.refusals import UNCONFINED, Refusals
 from stockade.engine.sensors.report import Paths, Report, Source
 from stockade.engine.sensors.trace import Listener, Sink
 from stockade.engine.sensors.tree import Tree
@@ -42,6 +45,8 @@ class Sensors:
         self._lock = threading.Lock()
         self._sources: dict[int, Source] = {}
         self._trees: dict[str, Tree] = {}
+        self._refusals: dict[str, Refusals] = {}
+        self._cgroups: dict[str, Cgroup] = {}
         self._listeners: dict[str, Listener] = {}
         self._sandboxes: dict[str, int] = {}  # each one's process, as a descriptor
         self._hung_up: dict[str, float] = {}
@@ -51,10 +56,20 @@ class Sensors:
         self._all, self._urgent = select.epoll(), select.epoll()
         threading.Thread(target=self._serve, name="sensors", daemon=True).start()
 
+    def expect(self, service: dict[str, Any], cgroup: Cgroup) -> None:
+        """Learn what a service's task gave it, and what holds it to its budgets. Call after `plant`."""
+        name, granted = service["name"], capabilities.of_service(service)
+        if service["privileged"] or service["seccomp_unconfined"]:
+            granted |= {UNCONFINED}
+        with self._lock:
+            self._refusals[name] = Refusals(self._trees[name], service["runtime"] == "runsc", granted)
+            self._cgroups[name] = cgroup
+
     def runsc_flags(self, service: str, directory: Path) -> list[str]:
         """Listen for a sandbox that is about to start. `directory` is one that only root can enter."""
         with self._lock:
-            listener = self._listeners[service] = Listener(self._report, service, directory, self._follow)
+            listener = Listener(self._report, service, self._refusals[service], directory, self._follow)
+            self._listeners[service] = listener
             self._follow(listener)
         return [f"--pod-init-config={listener.config}"]
 
@@ -92,7 +107,7 @@ class Sensors:
                     if self._kernel is None:
                         self._follow(kernel := Kernel(self._report, self._kernel_layout()))
                         self._kernel = kernel
-                    self._kernel.follow(service, pid)
+                    self._kernel.follow(service, pid, self._refusals[service])
                 if self._reads:
                     self._reads.under_runc.add(service)
             with self._starting("changes", service):
@@ -107,6 +122,18 @@ class Sensors:
         """Emit what has happened so far, so that it reaches the warden ahead of whatever the caller sends next."""
         with self._lock:
             self._gather(summarise=True)
+
+    def check_budgets(self) -> None:
+        """Note each service that the kernel has refused memory or processes. The heartbeat does so too."""
+        with self._lock:
+            self._check_budgets()
+
+    def _check_budgets(self) -> None:
+        for service, cgroup in self._cgroups.items():
+            for resource, count in (("memory", cgroup.oom_kills), ("processes", cgroup.refused_forks)):
+                with contextlib.suppress(OSError):
+                    if count():
+                        self._report.once("resource.limit", "kernel", service, resource, resource=resource)
 
     def _kernel_layout(self) -> dict[str, int]:
         self._layout = self._layout or kernel_layout()
@@ -136,6 +163,7 @@ class Sensors:
                 is_due = time.monotonic() >= beat_at
                 if is_due:
                     self._check_hung_up()
+                    self._check_budgets()
                 is_busy = self._gather(summarise=is_due)
                 if is_due:
                     beat_at = time.monotonic() + HEARTBEAT_S
@@ -195,7 +223,7 @@ class Sensors:
                 self._send_batch(events[:half])
                 self._send_batch(events[half:])
             else:
-                self._report.add("sensor.dropped", events[0]["sensor"], events[0].get("service"), count=1)
+                self._report.dropped(events[0]["sensor"], events[0].get("service"), "an event was too long to send")
 
 
 def _is_alive(process: int) -> bool:

@@ -20,8 +20,8 @@ _RAW_TRACEPOINT = 17
 _LICENCE = b"Dual MIT/GPL"
 _LOG_BYTES = 1 << 20
 _SIZES = {1: 0x10, 4: 0x00, 8: 0x18}
-_JUMPS = {"==": 0x10, "!=": 0x50, "<=": 0xB0}
-_OPERATIONS = {"+": 0x00, "-": 0x10, "*": 0x20, "=": 0xB0}
+_JUMPS = {"==": 0x10, "!=": 0x50, "<=": 0xB0, "&": 0x40}
+_OPERATIONS = {"+": 0x00, "-": 0x10, "*": 0x20, "|": 0x40, "&": 0x50, "<<": 0x60, "=": 0xB0}
 _BUSY, _DISCARDED = 1 << 31, 1 << 30
 
 
@@ -135,6 +135,10 @@ class Program:
             self._code.append((0x0D | _JUMPS[comparison], left.value, right.value, label, 0))
         else:
             self._code.append((0x05 | _JUMPS[comparison], left.value, 0, label, right))
+
+    def jump_if_low_half(self, left: R, value: int, label: str) -> None:
+        """If the low 32 bits are these."""
+        self._code.append((0x06 | _JUMPS["=="], left.value, 0, label, value - (value >> 31 << 32)))
 
     def jump(self, label: str) -> None:
         self._code.append((0x05, 0, 0, label, 0))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from stockade.engine.linux import libc, open_inside
 from stockade.engine.sensors import fanotify
-from stockade.engine.sensors.report import Paths, Recent, Report, text
+from stockade.engine.sensors.report import Paths, Recent, Report, named_by, text
 from stockade.engine.sensors.tree import Tree, layers
 
 # A file that is written again and again, such as a log, is reported once in this time.
@@ -21,6 +21,7 @@ REPEAT_S = 60.0
 # Installing a package changes thousands of files. Past this allowance, those of no special interest are only counted.
 BURST, PER_SECOND = 500, 20
 _ENTRIES = fanotify.CREATE | fanotify.DELETE | fanotify.MOVED_FROM | fanotify.MOVED_TO
+_OPEN_FOLDERS = 64
 _HANDLE = 12  # where a notice's details hold the folder's handle, which the name follows
 
 
@@ -31,11 +32,18 @@ class _Layer(NamedTuple):
     image: Path | None
 
 
+class _Folder(NamedTuple):
+    fd: int
+    layer: _Layer
+    inner: str  # its path within the layer
+    is_in_image: bool
+
+
 class Changes:
     def __init__(self, report: Report, account: int, notable: Paths) -> None:
         self._report, self._notable = report, notable
         self._group = fanotify.Group(fanotify.REPORT_DIRECTORY_AND_NAME, account)
-        self._disk = -1
+        self._disk, self._pid = -1, os.getpid()
         self._layers: list[_Layer] = []
         self._recent = Recent(REPEAT_S)
         self._allowance, self._allowed_at = float(BURST), time.monotonic()
@@ -63,11 +71,22 @@ class Changes:
             os.close(self._disk)
 
     def drain(self) -> None:
-        for notice in self._group.notices(bytes_at_once=64 << 10, reads=4):
-            if notice.mask & fanotify.OVERFLOW:
-                self._report.add("sensor.dropped", "changes", None, count=1)
-            elif notice.pid != os.getpid() and (notice.mask & _ENTRIES or not notice.mask & fanotify.ON_DIRECTORY):
-                self._changed(notice)
+        # Busy work keeps to a few folders, and finding a folder is most of what a notice costs.
+        folders: dict[bytes, _Folder | None] = {}
+        try:
+            for notice in self._group.notices(bytes_at_once=64 << 10, reads=4):
+                if notice.mask & fanotify.OVERFLOW:
+                    self._report.dropped("changes", None, fanotify.OVERFLOWED)
+                elif notice.pid != self._pid and (notice.mask & _ENTRIES or not notice.mask & fanotify.ON_DIRECTORY):
+                    name_at = _HANDLE + 8 + struct.unpack_from("I", notice.details, _HANDLE)[0]
+                    if (handle := notice.details[_HANDLE:name_at]) not in folders:
+                        if len(folders) >= _OPEN_FOLDERS:
+                            _close(folders)
+                        folders[handle] = self._folder(handle)
+                    if folder := folders[handle]:
+                        self._changed(folder, notice.details[name_at:].partition(b"\0")[0], notice.mask)
+        finally:
+            _close(folders)
 
     def summarise(self) -> None:
         """Report what was only counted."""
@@ -76,28 +95,30 @@ class Changes:
             self._report.add("file.change", "changes", service, path=path, change="many", count=count)
         self._folded.clear()
 
-    def _changed(self, notice: fanotify.Notice) -> None:
-        name_at = _HANDLE + 8 + struct.unpack_from("I", notice.details, _HANDLE)[0]
-        name = os.fsdecode(notice.details[name_at:].partition(b"\0")[0])
-        folder = libc.open_by_handle_at(self._disk, notice.details[_HANDLE:name_at], os.O_PATH | os.O_CLOEXEC)
-        if folder < 0:
-            if ctypes.get_errno() != errno.ESTALE:  # which means that the folder was removed, and that is reported
-                self._report.add("sensor.dropped", "changes", None, count=1)
-            return
+    def _folder(self, handle: bytes) -> _Folder | None:
+        """None for one that lies in no layer, or cannot be found."""
+        fd = libc.open_by_handle_at(self._disk, handle, os.O_PATH | os.O_CLOEXEC)
+        if fd < 0:
+            if (error := ctypes.get_errno()) != errno.ESTALE:  # the folder was removed, and that is reported
+                self._report.dropped("changes", None, f"a changed folder cannot be opened: {os.strerror(error)}")
+            return None
         try:
-            whole = posixpath.join(os.readlink(f"/proc/self/fd/{folder}").removesuffix(" (deleted)"), name)
-            status = _status(name, folder)
-        except OSError:  # deeper than a path can say
-            self._report.add("sensor.dropped", "changes", None, count=1)
-            return
-        finally:
-            os.close(folder)
-        if layer := next((each for each in self._layers if f"{whole}/".startswith(each.directory + "/")), None):
-            inner = whole[len(layer.directory) + 1 :]
-            if change := _change(notice.mask, status, layer.image is not None and _holds(layer.image, inner)):
-                path = text(os.fsencode(posixpath.join(layer.target, inner).rstrip("/")))
-                sets_id = status is not None and stat.S_ISREG(status.st_mode) and status.st_mode & 0o6000 != 0
-                self._add(layer.service, path, change, sets_id)
+            whole = named_by(fd) + "/"
+        except OSError:
+            self._report.dropped("changes", None, "a changed folder lies deeper than a path can say")
+        else:
+            if layer := next((each for each in self._layers if whole.startswith(each.directory + "/")), None):
+                inner = whole[len(layer.directory) + 1 :]
+                return _Folder(fd, layer, inner, layer.image is not None and _holds(layer.image, inner))
+        os.close(fd)
+        return None
+
+    def _changed(self, folder: _Folder, name: bytes, mask: int) -> None:
+        layer, inner, status = folder.layer, folder.inner + text(name), _status(name, folder.fd)
+        is_in_image = bool(status and folder.is_in_image and layer.image and _holds(layer.image, inner))
+        if change := _change(mask, status, is_in_image):
+            sets_id = status is not None and stat.S_ISREG(status.st_mode) and status.st_mode & 0o6000 != 0
+            self._add(layer.service, f"{layer.target.rstrip('/')}/{inner}", change, sets_id)
 
     def _add(self, service: str, path: str, change: str, sets_id: bool) -> None:
         is_forbidden = path in self._report.forbidden
@@ -112,7 +133,8 @@ class Changes:
             self._report.add("file.change", "changes", service, path=path, change=change, setuid=sets_id or None)
         else:
             self._folded[service] += 1
-            self._folded_under[service] = posixpath.commonpath([self._folded_under.get(service, path), path])
+            if not path.startswith((under := self._folded_under.setdefault(service, path)).rstrip("/") + "/"):
+                self._folded_under[service] = posixpath.commonpath([under, path])
 
     def _is_within_allowance(self) -> bool:
         now = time.monotonic()
@@ -124,6 +146,12 @@ class Changes:
         return True
 
 
+def _close(folders: dict[bytes, _Folder | None]) -> None:
+    for folder in filter(None, folders.values()):
+        os.close(folder.fd)
+    folders.clear()
+
+
 def _holds(image: Path, path: str) -> bool:
     """The image's links resolve inside it, or the answer would tell of the host's files."""
     try:
@@ -133,7 +161,7 @@ def _holds(image: Path, path: str) -> bool:
     return True
 
 
-def _status(name: str, folder: int) -> os.stat_result | None:
+def _status(name: bytes, folder: int) -> os.stat_result | None:
     """None where there is no file, or only the overlay's marker that hides one of the image's."""
     try:
         status = os.lstat(name, dir_fd=folder)

@@ -7,6 +7,7 @@ from pathlib import Path
 from stockade.engine.sensors import calls, programs
 from stockade.engine.sensors.bpf import Ring, Table
 from stockade.engine.sensors.processes import Actor, Call, Processes
+from stockade.engine.sensors.refusals import Refusals
 from stockade.engine.sensors.report import Report, text
 
 RING_BYTES = 2 << 20
@@ -32,17 +33,17 @@ class Kernel:
         with contextlib.ExitStack() as stack:
             self._namespaces = stack.enter_context(contextlib.closing(Table(MAX_SERVICES)))
             self._ring = stack.enter_context(contextlib.closing(Ring(RING_BYTES)))
-            for name, program in programs.programs(layout, self._namespaces, self._ring, report.watches_paths).items():
+            for name, program in programs.programs(layout, self._namespaces, self._ring, report.words).items():
                 stack.callback(os.close, program.attach(name))
             self._resources = stack.pop_all()
 
-    def follow(self, service: str, init: int) -> None:
+    def follow(self, service: str, init: int, refusals: Refusals) -> None:
         namespace = os.stat(f"/proc/{init}/ns/pid").st_ino
         if namespace in self._services:
             raise OSError(f"it shares its PID namespace with {self._services[namespace].processes.service}")
         pids = pids_of(init)
         id_base = int(Path(f"/proc/{init}/uid_map").read_text().split()[1])
-        processes = Processes(self._report, "kernel", service, pids[-1], shares_pids=len(pids) == 1)
+        processes = Processes(self._report, "kernel", service, refusals, pids[-1], shares_pids=len(pids) == 1)
         self._services[namespace] = _Service(processes, id_base)
         self._namespaces[namespace] = 0
 
@@ -56,8 +57,10 @@ class Kernel:
         for record in self._ring.records():
             self._interpret(record)
         for namespace, service in self._services.items():
+            service.processes.announce()
             if count := self._namespaces[namespace] - service.dropped:
-                self._report.add("sensor.dropped", "kernel", service.processes.service, count=count)
+                reason = "the kernel's buffer filled before the engine could read it"
+                self._report.dropped("kernel", service.processes.service, reason, count)
                 service.dropped += count
 
     def _interpret(self, record: bytes) -> None:
@@ -71,15 +74,16 @@ class Kernel:
         processes = service.processes
         if processes.is_foreign(pid):
             return
-        uid, gid, real_uid, real_gid = (each - service.id_base for each in head[3:7])
-        actor = Actor(pid, uid, gid, real_uid, real_gid, capabilities=head[8])
+        base = service.id_base
+        actor = Actor(pid, head[3] - base, head[4] - base, head[5] - base, head[6] - base, head[8])
         if kind == programs.FORK:
             processes.forked(actor, value)
         elif kind == programs.EXIT:
             processes.exited(actor, value)
         elif kind == programs.EXEC:
             argv = text(memory[programs.PATH_BYTES :][:value]).removesuffix("\0").split("\0")
-            clipped = value > programs.ARGV_BYTES or len(argv) > MAX_ARGUMENTS
+            fills_path = memory.index(b"\0") == programs.PATH_BYTES - 1
+            clipped = value > programs.ARGV_BYTES or len(argv) > MAX_ARGUMENTS or fills_path
             processes.executed(actor, _string(memory), argv[:MAX_ARGUMENTS], clipped=clipped or None)
         else:
             _returned(processes, actor, name, head[10:], value, memory)

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stockade.engine.sensors import calls
+from stockade.engine.sensors.refusals import Refusals
 from stockade.engine.sensors.report import Report, text
 
 MAX_PROCESSES = 1 << 15
+MAX_BRIEF = 512  # processes in one event
 _PROCESS_LIST = re.compile(r"/proc(/\d+/stat)?")  # what init reads in order to kill
 _UNCHANGED_ID = 0xFFFFFFFF
 
@@ -35,10 +37,10 @@ class Call(NamedTuple):
 
 
 class _Process:
-    __slots__ = ("has_just_started", "is_ours", "last", "parent")
+    __slots__ = ("has_just_started", "is_ours", "last", "parent", "program")
 
-    def __init__(self, last: Actor | None, parent: int | None = None, is_ours: bool = False) -> None:
-        self.last, self.parent = last, parent
+    def __init__(self, last: Actor | None, parent: int | None = None, is_ours: bool = False, program: str = "") -> None:
+        self.last, self.parent, self.program = last, parent, program
         # Init and its workers, until one starts the program that it was asked for. Their set-up is not the workload's.
         self.is_ours = is_ours
         # gVisor reports an exec before it takes effect, so what it changed shows in the process's next record.
@@ -46,10 +48,28 @@ class _Process:
 
 
 class Processes:
-    def __init__(self, report: Report, sensor: str, service: str, init: int = 1, shares_pids: bool = False) -> None:
-        self._report, self._sensor, self.service = report, sensor, service
+    """Call `announce` after each round of records."""
+
+    def __init__(
+        self, report: Report, sensor: str, service: str, refusals: Refusals, init: int = 1, shares_pids: bool = False
+    ) -> None:
+        self._report, self._sensor, self.service, self._refusals = report, sensor, service, refusals
         self._init, self._shares_pids = init, shares_pids
         self._known = {init: _Process(None, is_ours=True)}
+        # A loop of subshells, or a fuzzer's fork server, makes thousands of processes a second that do nothing else
+        # of note. So a fork waits for the round's end, and if its exit comes first the two join a list.
+        self._newborn: dict[int, Actor] = {}  # each one's parent
+        self._brief: dict[Actor, list[int]] = {}  # by parent: a pid and its status, and so on
+
+    def announce(self) -> None:
+        for parent, ended in self._brief.items():
+            for start in range(0, len(ended), 2 * MAX_BRIEF):
+                fields = {"parent": parent.pid, "uid": parent.uid, "ended": ended[start : start + 2 * MAX_BRIEF]}
+                self._report.add("process.brief", self._sensor, self.service, **fields)
+        for pid, parent in self._newborn.items():
+            self._report.add("process.fork", self._sensor, self.service, pid=pid, uid=parent.uid, parent=parent.pid)
+        self._brief.clear()
+        self._newborn.clear()
 
     def is_foreign(self, pid: int) -> bool:
         """Where a service has no PID namespace of its own, only init's descendants belong to it."""
@@ -57,9 +77,12 @@ class Processes:
 
     def forked(self, actor: Actor, child: int) -> None:
         parent = self._process(actor)
-        self._remember(child, _Process(actor, self._init if parent.is_ours else actor.pid, parent.is_ours))
+        if actor.pid in self._newborn:
+            self.announce()
+        number = self._init if parent.is_ours else actor.pid
+        self._remember(child, _Process(actor, number, parent.is_ours, parent.program))
         if not parent.is_ours:
-            self._add("process.fork", actor._replace(pid=child), parent=actor.pid)
+            self._newborn[child] = actor
 
     def executed(self, actor: Actor, path: str | None, argv: list[str] | None, **fields: Any) -> None:
         process = self._process(actor)
@@ -67,7 +90,15 @@ class Processes:
             process.is_ours, process.last = False, actor
         self._add("process.exec", actor, parent=process.parent, path=path, argv=argv, **fields)
         self._compare(process, actor, "execve")
-        process.has_just_started = True
+        process.has_just_started, process.program = True, path or ""
+
+    def not_executed(self, actor: Actor, path: str) -> None:
+        """gVisor did not run this file, and does not say why."""
+        if self._refusals.is_32_bit(path):
+            self._refused(actor, "a 32-bit program", "execve", errno.ENOEXEC, posixpath.normpath(path))
+
+    def not_attached(self, actor: Actor) -> None:
+        self._refused(actor, "attaching to a running process", "ptrace", errno.EPERM, self._process(actor).program)
 
     def started(self, actor: Actor) -> None:
         """The new program has made its first call, so what a setuid bit changed can be told now."""
@@ -76,7 +107,11 @@ class Processes:
     def exited(self, actor: Actor, wait_status: int) -> None:
         if not self._process(actor).is_ours:
             signal = wait_status & 0x7F
-            self._add("process.exit", actor, status=128 + signal if signal else wait_status >> 8 & 0xFF)
+            status = 128 + signal if signal else wait_status >> 8 & 0xFF
+            if parent := self._newborn.pop(actor.pid, None):
+                self._brief.setdefault(parent, []).extend((actor.pid, status))
+            else:
+                self._add("process.exit", actor, status=status)
         del self._known[actor.pid]
 
     def opened(self, actor: Actor, path: str, flags: int, error: int) -> None:
@@ -89,6 +124,7 @@ class Processes:
         path = posixpath.normpath("/" + path.lstrip("/"))
         if _PROCESS_LIST.fullmatch(path) and self._process(actor).is_ours:
             return
+        self.announce()
         access = flags & os.O_ACCMODE
         who: dict[str, Any] = {"named": True, "pid": actor.pid, "uid": actor.uid}
         if path in self._report.canaries and not error and access != os.O_WRONLY and not flags & os.O_TRUNC:
@@ -106,6 +142,8 @@ class Processes:
             self._changed_ids(process, actor, call)
         elif call.name == "connect":
             self.opened(actor, calls.socket_path(call.memory) or "", os.O_RDWR, call.error)
+        elif what := self._refusals.of_call(call.name, call.arguments, call.error, process.program):
+            self._refused(actor, what, call.name, call.error, process.program)
         elif created := _created(call):
             resource, detail = created
             self._add(
@@ -116,6 +154,12 @@ class Processes:
                 call=call.name,
                 **_outcome(call.error),
             )
+
+    def _refused(self, actor: Actor, what: str, call: str, error: int, program: str) -> None:
+        self.announce()
+        fields = {"what": what, "call": call, "error": errno.errorcode.get(error), "path": program or None}
+        who = {"pid": actor.pid, "uid": actor.uid}
+        self._report.once("box.refused", self._sensor, self.service, (what, call, program), **who, **fields)
 
     def _changed_ids(self, process: _Process, actor: Actor, call: Call) -> None:
         if not call.error:
@@ -151,6 +195,7 @@ class Processes:
         return process
 
     def _add(self, kind: str, actor: Actor, **fields: Any) -> None:
+        self.announce()
         self._report.add(kind, self._sensor, self.service, pid=actor.pid, uid=actor.uid, **fields)
 
 

@@ -5,10 +5,11 @@ of the current task. It records nothing of any other process.
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from stockade.engine.sensors import calls
 from stockade.engine.sensors.bpf import Helper, Program, R, Ring, Table
+from stockade.engine.sensors.refusals import UNDER_RUNC, calls_of
 
 FORK, EXEC, EXIT, CALL = range(4)
 # kind, PID namespace, pid, four ids, the call's number; capabilities; a value that depends on the kind; four arguments
@@ -30,6 +31,7 @@ _ADDRESSED = ("bind", "connect")
 _CONTEXT, _TASK, _RECORD, _LEVEL = R.K1, R.K2, R.K3, R.K4
 # Places on the stack.
 _SCRATCH, _KEY, _UPID, _DROPS, _SAVED_NUMBER = -8, -16, -24, -32, -40
+_PATH = _SAVED_NUMBER - PATH_BYTES
 
 
 class _Probe(Program):
@@ -134,13 +136,16 @@ class _Probe(Program):
         return self
 
 
-def programs(layout: dict[str, int], namespaces: Table, ring: Ring, watches_paths: bool) -> dict[str, Program]:
-    """By tracepoint. `namespaces` maps each service's PID namespace to the number of its records that were dropped."""
+def programs(layout: dict[str, int], namespaces: Table, ring: Ring, words: Collection[bytes]) -> dict[str, Program]:
+    """By tracepoint. `namespaces` maps each service's PID namespace to the number of its records that were dropped.
+
+    An open is recorded only if its path may hold one of `words`.
+    """
     return {
         "sched_process_fork": _on_fork(_Probe(layout, namespaces, ring)),
         "sched_process_exec": _on_exec(_Probe(layout, namespaces, ring)),
         "sched_process_exit": _on_exit(_Probe(layout, namespaces, ring)),
-        "sys_exit": _on_return(_Probe(layout, namespaces, ring), watches_paths),
+        "sys_exit": _on_return(_Probe(layout, namespaces, ring), words),
     }
 
 
@@ -185,20 +190,34 @@ def _on_exit(probe: _Probe) -> Program:
     return probe.submit()
 
 
-def _on_return(probe: _Probe, watches_paths: bool) -> Program:
+def _on_return(probe: _Probe, words: Collection[bytes]) -> Program:
     """The context is (registers, result). The value is the result. It also runs for a call that seccomp refused."""
     probe.load(_LEVEL, _CONTEXT, 0)
     probe.fetch(R.RESULT, _LEVEL, _CALL_NUMBER, 4)
     probe.store(R.STACK, _SAVED_NUMBER, R.RESULT)
     probe.jump_if_call(R.RESULT, (*calls.USER_CHANGES, *calls.GROUP_CHANGES, *calls.CREATIONS), "wanted")
-    probe.jump_if_call(R.RESULT, ("clone", "clone3", *(("connect", *calls.OPENS) if watches_paths else ())), "wanted")
+    probe.jump_if_call(R.RESULT, ("connect", *calls.OPENS) if words else (), "wanted")
+    probe.jump_if_call(R.RESULT, calls_of(UNDER_RUNC), "if it failed")
+    probe.jump_if_call(R.RESULT, ("clone", "clone3"), "if it makes a namespace")
+    probe.jump("end")
+    probe.label("if it failed")
+    probe.load(R.RESULT, _CONTEXT, 8)
+    probe.jump_if(R.RESULT, "<=", 2**31 - 1, "end")
+    probe.jump("wanted")
+    probe.label("if it makes a namespace")
+    probe.fetch(R.RESULT, _LEVEL, _CALL_ARGUMENTS[0])
+    probe.load(R.A4, R.STACK, _SAVED_NUMBER)
+    probe.jump_if_call(R.A4, ["clone"], "has flags")
+    probe.fetch(R.RESULT, R.RESULT, 0, 8, Helper.READ_USER)
+    probe.label("has flags")
+    probe.jump_if(R.RESULT, "&", calls.NAMESPACE_FLAGS, "wanted")
     probe.jump("end")
     probe.label("wanted")
     if not calls.IS_ARM:  # a 32-bit program's calls have other numbers
         probe.fetch(R.RESULT, _LEVEL, _X86_SEGMENT, 1)
         probe.jump_if(R.RESULT, "!=", _X86_SEGMENT_64, "end")
     probe.find_service()
-    _skip_relative_opens(probe)
+    _skip_other_opens(probe, words)
     probe.begin(CALL, PATH_BYTES)
     probe.load(R.RESULT, _CONTEXT, 8)
     probe.store(_RECORD, _VALUE, R.RESULT)
@@ -237,14 +256,11 @@ def _on_return(probe: _Probe, watches_paths: bool) -> Program:
     return probe.submit()
 
 
-def _skip_relative_opens(probe: _Probe) -> None:
-    """A relative name means nothing without its directory, and a walk through a tree would fill the ring with them.
+def _skip_other_opens(probe: _Probe, words: Collection[bytes]) -> None:
+    """A compiler, a fuzzer or a walk through a tree would fill the ring with opens of no interest.
 
-    One that was refused is kept, since it may have met a wall.
+    A relative name means nothing without its directory. One that was refused is kept, since it may have met a wall.
     """
-    probe.load(R.RESULT, _CONTEXT, 8)
-    for error in calls.REFUSALS:
-        probe.jump_if(R.RESULT, "==", -error, "keep")
     probe.load(R.RESULT, R.STACK, _SAVED_NUMBER)
     probe.load(R.A4, _CONTEXT, 0)
     for name in calls.OPENS:
@@ -253,6 +269,35 @@ def _skip_relative_opens(probe: _Probe) -> None:
     probe.jump("keep")
     probe.label("open")
     probe.fetch(R.RESULT, R.A5, 0)
-    probe.fetch(R.RESULT, R.RESULT, 0, 1, Helper.READ_USER)
+    probe.copy(R.STACK, _PATH, R.RESULT, 0, PATH_BYTES, Helper.READ_USER_STRING)
+    probe.load(R.RESULT, _CONTEXT, 8)
+    for error in calls.REFUSALS:
+        probe.jump_if(R.RESULT, "==", -error, "search")
+    probe.load(R.RESULT, R.STACK, _PATH, 1)
     probe.jump_if(R.RESULT, "!=", ord("/"), "end")
+    probe.label("search")
+    if all(words):
+        _search_path(probe, {word[-4:] for word in words})
     probe.label("keep")
+
+
+def _search_path(probe: _Probe, endings: Collection[bytes]) -> None:
+    """Slide a window of four bytes along the path on the stack."""
+    window, place, byte = R.A1, R.A2, R.A3
+    probe.set(window, 0)
+    probe.set(place, 0)
+    probe.label("next byte")
+    probe.set(byte, R.STACK, _PATH)
+    probe.compute(byte, "+", place)
+    probe.load(byte, byte, 0, 1)
+    probe.jump_if(byte, "==", 0, "end")
+    probe.compute(window, "<<", 8)
+    probe.compute(window, "|", byte)
+    for ending in sorted(endings):
+        probe.set(byte, window)
+        if len(ending) < 4:
+            probe.compute(byte, "&", 256 ** len(ending) - 1)
+        probe.jump_if_low_half(byte, int.from_bytes(ending, "big"), "keep")
+    probe.compute(place, "+", 1)
+    probe.jump_if(place, "<=", PATH_BYTES - 1, "next byte")
+    probe.jump("end")

@@ -1,7 +1,5 @@
 """Reads protocol buffers by field number, for the engine, which has only the standard library."""
 
-from collections.abc import Iterator
-
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 
@@ -14,11 +12,26 @@ class Message:
         """Fields are written in order, so reading stops at the first one past `last_field`."""
         self._numbers: dict[int, int] = {}
         self._strings: dict[int, list[bytes]] = {}
-        for field, value in _fields(data, last_field):
-            if isinstance(value, int):
-                self._numbers[field] = value
+        at, end = 0, len(data)
+        while at < end:
+            # Most numbers take one byte, and a call for each would cost more than all the rest.
+            tag, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+            field, form = tag >> 3, tag & 7
+            if field > last_field:
+                return
+            if form in (_VARINT, _BYTES):
+                value, at = (data[at], at + 1) if at < end and data[at] < 0x80 else _varint(data, at)
+            elif form in (_FIXED64, _FIXED32):
+                value = 8 if form == _FIXED64 else 4
             else:
-                self._strings.setdefault(field, []).append(value)
+                raise ValueError(f"a field of unknown form {form}")
+            if form == _VARINT:
+                self._numbers[field] = value
+            elif at + value > end:
+                raise ValueError("a field that runs past the end")
+            else:
+                self._strings.setdefault(field, []).append(data[at : at + value])
+                at += value
 
     def number(self, field: int) -> int:
         return self._numbers.get(field, 0)
@@ -31,29 +44,6 @@ class Message:
 
     def message(self, field: int) -> "Message":
         return Message(self.string(field))
-
-
-def _fields(data: bytes, last_field: int) -> Iterator[tuple[int, int | bytes]]:
-    at = 0
-    while at < len(data):
-        tag, at = _varint(data, at)
-        field, form = tag >> 3, tag & 7
-        if field > last_field:
-            return
-        if form == _VARINT:
-            value, at = _varint(data, at)
-            yield field, value
-            continue
-        if form == _BYTES:
-            length, at = _varint(data, at)
-        elif form in (_FIXED64, _FIXED32):
-            length = 8 if form == _FIXED64 else 4
-        else:
-            raise ValueError(f"a field of unknown form {form}")
-        if at + length > len(data):
-            raise ValueError("a field that runs past the end")
-        yield field, data[at : at + length]
-        at += length
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

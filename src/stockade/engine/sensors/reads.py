@@ -14,7 +14,7 @@ from typing import NamedTuple
 from stockade.engine.linux import chrooted, open_inside
 from stockade.engine.sensors import fanotify
 from stockade.engine.sensors.kernel import pids_of
-from stockade.engine.sensors.report import Report, text
+from stockade.engine.sensors.report import Report, named_by, text
 from stockade.engine.sensors.tree import Tree
 
 MAX_MARKS = 4096  # for each service
@@ -76,7 +76,7 @@ class Reads:
         # Each notice arrives as an open descriptor, so few are taken at once.
         for notice in self._group.notices(bytes_at_once=2048, reads=16):
             if notice.fd < 0:
-                self._report.add("sensor.dropped", "reads", None, count=1)
+                self._report.dropped("reads", None, fanotify.OVERFLOWED)
                 continue
             try:
                 if notice.pid != os.getpid():
@@ -88,7 +88,7 @@ class Reads:
         identity = _identity(os.fstat(notice.fd))
         place = self._places.get(identity) or self._child(notice.fd, identity)
         if place is None:
-            self._report.add("sensor.dropped", "reads", None, count=1)
+            self._report.dropped("reads", None, "a file was read in a forbidden folder that has been renamed")
             return
         service, path, pid = place.tree.service, text(os.fsencode(place.path)), None
         if service in self.under_runc:
@@ -102,7 +102,7 @@ class Reads:
     def _child(self, fd: int, identity: tuple[int, int]) -> _Place | None:
         """A file in a marked folder. Its path is as the runtime mounted it, so only the last two names are of use."""
         try:
-            folder, name = posixpath.split(os.readlink(f"/proc/self/fd/{fd}").removesuffix(" (deleted)"))
+            folder, name = posixpath.split(named_by(fd))
         except OSError:
             return None
         places = [

@@ -25,7 +25,14 @@ class Source(Protocol):
 
 
 def text(raw: bytes) -> str:
-    return raw.decode(errors="backslashreplace")
+    """Whatever is not UTF-8 travels as lone surrogates, which JSON carries and the warden spells out."""
+    return raw.decode(errors="surrogateescape")
+
+
+def named_by(fd: int) -> str:
+    """The path of an open file, even of one that has been removed or whose own name ends as though it had."""
+    path = text(os.readlink(b"/proc/self/fd/%d" % fd))
+    return path.removesuffix(" (deleted)") if path.endswith(" (deleted)") and not os.fstat(fd).st_nlink else path
 
 
 class Paths:
@@ -65,14 +72,24 @@ class Report:
         self.watches_paths = bool(self.canaries or self.forbidden.patterns)
         self._events: list[dict[str, Any]] = []
         self._recent = Recent(SAME_ACT_S)
+        self._said: set[Hashable] = set()
         # Nearly every open is of no interest. One search of its raw bytes spares decoding it.
         words = [max(re.split(r"\[.*\]|[/*?]", path), key=len) for path in (*self.canaries, *self.forbidden.patterns)]
-        words += self.walls
-        self.may_name_watched_path = re.compile(b"|".join(re.escape(os.fsencode(word)) for word in words)).search
+        self.words = [word.encode(errors="surrogateescape") for word in (*words, *self.walls)]
+        self.may_name_watched_path = re.compile(b"|".join(map(re.escape, self.words))).search
 
     def add(self, kind: str, sensor: str, service: str | None, **fields: Any) -> None:
         event = {"kind": kind, "sensor": sensor, "service": service, **fields}
         self._events.append({name: value for name, value in event.items() if value is not None})
+
+    def dropped(self, sensor: str, service: str | None, reason: str, count: int = 1) -> None:
+        self.add("sensor.dropped", sensor, service, count=count, reason=reason)
+
+    def once(self, kind: str, sensor: str, service: str, key: Hashable, **fields: Any) -> None:
+        """What a loop could meet without end, and is worth saying one time."""
+        if (kind, service, key) not in self._said and len(self._said) < MAX_REMEMBERED:
+            self._said.add((kind, service, key))
+            self.add(kind, sensor, service, **fields)
 
     def touched(self, kind: str, sensor: str, service: str, path: str, *, named: bool, **fields: Any) -> None:
         """A canary or a forbidden path. `named` is for the call that opened it, which also tells who did."""

@@ -4,6 +4,9 @@ Message and field numbers are those of pkg/sentry/seccheck/points/*.proto. A san
 anything, so a packet that does not parse is counted as a drop, and no more.
 """
 
+import collections
+import errno
+import functools
 import json
 import os
 import posixpath
@@ -16,16 +19,20 @@ from typing import Any
 from stockade.engine.sensors import calls
 from stockade.engine.sensors.processes import MAX_PROCESSES, Actor, Call, Processes
 from stockade.engine.sensors.protobuf import Message
+from stockade.engine.sensors.refusals import ATTACHES, UNDER_GVISOR, Refusals, calls_of
 from stockade.engine.sensors.report import Report, Source, text
 
 MAX_PACKET_BYTES = 256 << 10
 MAX_PACKETS_AT_ONCE = 512  # more than the socket holds
 _BUSY_PACKETS = 64
+_MAX_ASKED = 1024
 MAX_ARGV_BYTES = 4096
 MAX_ARGUMENTS = 64
 HEADER = struct.Struct("=HHI")  # its own size, the message's type, how many were dropped so far
 _HANDSHAKE = b"\x08\x01"  # version 1
-CLONE, EXEC, EXIT, RAW, OPEN, CONNECT, CHROOT, BIND = 2, 3, 4, 6, 7, 10, 21, 24
+CLONE, EXEC, EXIT, RAW, OPEN, CONNECT, EXEC_ASKED, CHROOT, BIND = 2, 3, 4, 6, 7, 10, 11, 21, 24
+# An exec's environment follows its command line. It can hold secrets, and is never read.
+_LAST_FIELDS = {EXEC: 3, EXEC_ASKED: 6}
 _AT_FDCWD = 2**64 - 100
 
 
@@ -36,6 +43,7 @@ def session(endpoint: str, watches_paths: bool) -> dict[str, Any]:
         {"name": "sentry/clone", "context_fields": who},
         {"name": "sentry/execve", "context_fields": [*who, "cwd"]},
         {"name": "sentry/exit_notify_parent", "context_fields": who},
+        {"name": "syscall/execve/enter", "context_fields": [*who, "cwd"]},
         {"name": "syscall/bind/exit", "context_fields": who},
         {"name": "syscall/chroot/exit", "context_fields": who},
     ]
@@ -47,6 +55,10 @@ def session(endpoint: str, watches_paths: bool) -> dict[str, Any]:
             # Some releases fill in a raw exit with the fields that were asked of the entry, so both have to be on.
             for side in ("enter", "exit"):
                 points.append({"name": f"syscall/sysno/{calls.NUMBERS[name]}/{side}", "context_fields": who})
+    for name in (*calls.SPAWNS, *calls_of(UNDER_GVISOR)):
+        if name in calls.NUMBERS:
+            fields = [] if name in calls.SPAWNS else who
+            points.append({"name": f"syscall/sysno/{calls.NUMBERS[name]}/exit", "context_fields": fields})
     if watches_paths:
         points.append({"name": "syscall/connect/exit", "context_fields": who})
         for name in {"open", "creat", "openat"} & calls.NUMBERS.keys():
@@ -62,8 +74,10 @@ def session(endpoint: str, watches_paths: bool) -> dict[str, Any]:
 class Listener:
     """Takes one connection, which runsc makes before the sandbox exists."""
 
-    def __init__(self, report: Report, service: str, directory: Path, follow: Callable[[Source], None]) -> None:
-        self._report, self._service, self._follow = report, service, follow
+    def __init__(
+        self, report: Report, service: str, refusals: Refusals, directory: Path, follow: Callable[[Source], None]
+    ) -> None:
+        self._report, self._service, self._refusals, self._follow = report, service, refusals, follow
         self.sink: Sink | None = None
         self._directory = os.open(directory, os.O_PATH)
         # A socket's path may be no longer than 107 bytes, and the directory's own can be.
@@ -81,7 +95,7 @@ class Listener:
     def drain(self) -> None:
         connection, _ = self._socket.accept()
         connection.send(_HANDSHAKE)
-        self.sink = Sink(self._report, self._service, connection)
+        self.sink = Sink(self._report, self._service, self._refusals, connection)
         self._follow(self.sink)
         raise EOFError
 
@@ -91,14 +105,17 @@ class Listener:
 
 
 class Sink:
-    def __init__(self, report: Report, service: str, connection: socket.socket) -> None:
+    def __init__(self, report: Report, service: str, refusals: Refusals, connection: socket.socket) -> None:
         self._report, self.service, self._connection = report, service, connection
         connection.setblocking(False)
-        self._processes = Processes(report, "trace", service)
+        self._processes = Processes(report, "trace", service, refusals)
         self._buffer = memoryview(bytearray(MAX_PACKET_BYTES))
         self.is_busy = False  # whether the socket could fill, and hold the sandbox up, in the time of a usual wait
         self._greeted = False
-        self._dropped_by_gvisor = self._dropped = 0
+        self._dropped_by_gvisor = 0
+        self._dropped: collections.Counter[str] = collections.Counter()  # by cause
+        self._asked: dict[int, bytes] = {}  # the file that each process last asked to run, until it does
+        self._attaching: dict[int, int] = {}  # the process that each tracer asked for, until it acts on it
         self._undescribed: set[int] = set()  # processes whose latest call of exec has brought no command line
 
     def fileno(self) -> int:
@@ -119,38 +136,44 @@ class Sink:
         except BlockingIOError:
             pass
         finally:
-            if self._dropped:
-                self._report.add("sensor.dropped", "trace", self.service, count=self._dropped)
-                self._dropped = 0
+            self._processes.announce()
+            for reason, dropped in self._dropped.items():
+                self._report.dropped("trace", self.service, reason, dropped)
+            self._dropped.clear()
 
     def _receive(self, packet: bytes) -> None:
         try:
             header_size, kind, dropped = HEADER.unpack_from(packet)
             # Tasks send side by side, so the running count can arrive out of order.
             if dropped > self._dropped_by_gvisor:
-                self._dropped += dropped - self._dropped_by_gvisor
+                self._dropped["gVisor's socket stayed full for two seconds"] += dropped - self._dropped_by_gvisor
                 self._dropped_by_gvisor = dropped
             if kind not in (OPEN, CONNECT) or self._report.may_name_watched_path(packet):
-                # An exec's environment follows its command line. It can hold secrets, and is never read.
-                self._interpret(kind, Message(packet[header_size:], 3 if kind == EXEC else 8))
+                self._interpret(kind, Message(packet[header_size:], _LAST_FIELDS.get(kind, 8)))
         except (ValueError, struct.error):
-            self._dropped += 1
+            self._dropped["gVisor sent a record that is too long or does not parse"] += 1
 
     def _interpret(self, kind: int, message: Message) -> None:
-        context = message.message(1)
-        ids = context.message(7).number
-        actor = Actor(context.number(4), uid=ids(2), gid=ids(5), real_uid=ids(1), real_gid=ids(4))
+        actor, cwd = _context(message.string(1))
         if kind == CLONE:
             if not message.number(6) & calls.CLONE_THREAD:
                 self._processes.forked(actor, message.number(4))
                 self._processes.called(actor, Call("clone", [message.number(6)], 0))
+        elif kind == EXEC_ASKED:
+            self._give_up_on_exec(actor)
+            if len(self._asked) < _MAX_ASKED:
+                self._asked[actor.pid] = posixpath.join(cwd, message.string(6))[:MAX_ARGV_BYTES]
         elif kind == EXEC:
-            self._executed(actor, message, text(context.string(8)))
+            self._asked.pop(actor.pid, None)
+            self._executed(actor, message, cwd)
         elif kind == EXIT:
+            self._give_up_on_exec(actor)
+            if self._attaching.pop(actor.pid, None):
+                self._processes.not_attached(actor)
             self._undescribed.discard(actor.pid)
             self._processes.exited(actor, message.number(2))
         elif kind == OPEN:
-            start = context.string(8) if message.number(4) == _AT_FDCWD else message.string(5)
+            start = cwd if message.number(4) == _AT_FDCWD else message.string(5)
             path = text(posixpath.join(start, message.string(6)))
             self._processes.opened(actor, path, message.number(7), _error(message))
         elif kind in (BIND, CONNECT):
@@ -164,16 +187,35 @@ class Sink:
                     self._undescribed.add(actor.pid)
             elif name in calls.FIRST_CALLS:
                 self._started(actor)
+            elif name in calls.SPAWNS:
+                # The host's cgroup counts gVisor's threads, so it is gVisor that holds a service to its processes.
+                if _error(message) == errno.EAGAIN:
+                    self._report.once("resource.limit", "trace", self.service, "processes", resource="processes")
             elif message.strings(2):  # the call's exit
-                self._processes.called(actor, Call(name, [message.number(n) for n in range(5, 9)], _error(message)))
+                call = Call(name, [message.number(n) for n in range(5, 9)], _error(message))
+                if name == "ptrace" and not call.error:
+                    self._traced(actor, *call.arguments[:2])
+                self._processes.called(actor, call)
 
-    def _executed(self, actor: Actor, message: Message, cwd: str) -> None:
+    def _traced(self, actor: Actor, request: int, target: int) -> None:
+        """An attach also returns 0 whatever follows. One that worked shows in the next request that does."""
+        if request in ATTACHES and len(self._attaching) < _MAX_ASKED:
+            self._attaching[actor.pid] = target
+        elif self._attaching.get(actor.pid) == target:
+            del self._attaching[actor.pid]
+
+    def _give_up_on_exec(self, actor: Actor) -> None:
+        """The call returns 0 whatever follows, so a failure shows only in that the process asks again or ends."""
+        if path := self._asked.pop(actor.pid, None):
+            self._processes.not_executed(actor, text(path))
+
+    def _executed(self, actor: Actor, message: Message, cwd: bytes) -> None:
         whole = b"\0".join(message.strings(3))
         argv = text(whole[:MAX_ARGV_BYTES]).split("\0")
         clipped = len(whole) > MAX_ARGV_BYTES or len(argv) > MAX_ARGUMENTS
         self._undescribed.discard(actor.pid)
-        path = text(message.string(2)[:MAX_ARGV_BYTES])
-        self._processes.executed(actor, path, argv[:MAX_ARGUMENTS], cwd=cwd[:MAX_ARGV_BYTES], clipped=clipped or None)
+        path, folder = (text(each[:MAX_ARGV_BYTES]) for each in (message.string(2), cwd))
+        self._processes.executed(actor, path, argv[:MAX_ARGUMENTS], cwd=folder, clipped=clipped or None)
 
     def _started(self, actor: Actor) -> None:
         """A user's own gVisor discards, uncounted, a record whose strings are not UTF-8. A raw call holds no string.
@@ -184,9 +226,18 @@ class Sink:
         if actor.pid in self._undescribed:
             self._undescribed.remove(actor.pid)
             self._processes.executed(actor, None, None, unreadable=True)
-            self._dropped += 1
+            self._dropped["this runsc discards a command line that is not UTF-8, as the pinned one does not"] += 1
         else:
             self._processes.started(actor)
+
+
+@functools.lru_cache(maxsize=16)
+def _context(context: bytes) -> tuple[Actor, bytes]:
+    """Who acted, and in which folder. Each process says the same several times."""
+    message = Message(context)
+    ids = message.message(7).number
+    actor = Actor(message.number(4), uid=ids(2), gid=ids(5), real_uid=ids(1), real_gid=ids(4))
+    return actor, message.string(8)
 
 
 def _error(message: Message) -> int:

@@ -37,7 +37,8 @@ class _Record:
 
     def noting(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
-            self.hashes += bytes.fromhex(event.hash)[:_HASH_BYTES]
+            if event.seq * _HASH_BYTES >= len(self.hashes):  # events that were packed together share one
+                self.hashes += bytes.fromhex(event.hash)[:_HASH_BYTES]
             self.commands[event.cell] += event.kind == "command"
             if event.kind == "trigger" and event.fields.get("trigger") in _CHECKED_TRIGGERS:
                 self.triggers.setdefault(event.cell, []).append(event)

@@ -28,6 +28,7 @@ def _everywhere(ring: str) -> dict[str, str]:
 
 _OF_PROCESSES = (
     "process.exec", "process.fork", "process.exit", "privilege.change", "resource.create", "file.open", "canary.read",
+    "process.brief", "box.refused", "resource.limit",
 )  # fmt: skip
 _KERNEL_BELOW = {"nested": "microvm", "vm": "microvm", "gvisor": "host", "container": "host"}
 

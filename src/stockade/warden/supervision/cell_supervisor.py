@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -15,7 +15,9 @@ from stockade.evidence.folder import CAPTURES
 from stockade.evidence.minimise import minimise
 from stockade.spec.policy.policy import Policy
 from stockade.warden.supervision import capture
-from stockade.warden.supervision.meters import REPORTED, Bucket, Meter, Overrun
+from stockade.warden.supervision.box_limits import BoxLimits
+from stockade.warden.supervision.cell_record import CellRecord
+from stockade.warden.supervision.meters import REPORTED, Meter, Overrun
 from stockade.warden.supervision.record import Record
 from stockade.warden.supervision.rules import RISK_OF, CellRules, RunRules, Signal
 from stockade.wire.notes import Notice
@@ -23,7 +25,6 @@ from stockade.wire.notes import Notice
 if TYPE_CHECKING:
     from stockade.cell.cell import Cell
 
-BURST_EVENTS, EVENTS_PER_SECOND = 20_000, 2000  # of each kind, so that a flood of one cannot hide another
 KEPT_SIGNALS = 100  # of each trigger
 REPEAT_ALERT_S = 60
 SCORING_COMMANDS = 1000
@@ -41,7 +42,9 @@ class CellSupervisor:
         sample = cell.id if labels.sample is None else (labels.task, labels.sample)
         self._rules = CellRules(rules, cell.id, sample, cell.slowness)
         self.meter = Meter(policy.budgets)
-        self.counts: Counter[str] = Counter()
+        self.events = CellRecord(record, cell.id, policy.budgets.evidence)
+        self.counts = self.events.counts
+        self._box_limits = BoxLimits(policy.budgets, cell.cell_config.spec.services)
         self.signals: Counter[str] = Counter()
         self.reached: Counter[str] = Counter()  # real hosts and the credentials spent on them, for an incident
         self.limits_met: list[str] = []
@@ -53,9 +56,7 @@ class CellSupervisor:
         self.thawed = asyncio.Event()
         self.thawed.set()
         self.summary: asyncio.Future[Fields] = self._loop.create_future()
-        self._buckets: defaultdict[str, Bucket] = defaultdict(lambda: Bucket(BURST_EVENTS, EVENTS_PER_SECOND))
-        self._unreported: Counter[str] = Counter()
-        self._dropped = self._gaps = self._bytes = self._scoring_commands = 0
+        self._gaps = self._scoring_commands = 0
         self._recent: deque[tuple[str, Fields]] = deque(maxlen=200)
         self._alerted: dict[str, float] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -77,21 +78,12 @@ class CellSupervisor:
         signals = list(self._rules.signals(kind, fields, now))
         if any(map(self._acts, signals)):
             self._hold()  # before anything that could wait for the disk
-        self.counts[kind] += 1
         self._gaps += kind in ("sensor.lost", "sensor.dropped")
         self._recent.append((kind, fields))
         self._note_reach(kind, fields)
-        cause = None
+        self._box_limits.see(kind, fields)
         wanted = ring == "warden" or any(self._worth_keeping(signal) for signal in signals)
-        if wanted or (self._bytes < self.policy.budgets.evidence and self._buckets[kind].take(now)):
-            before = self._record.chain.tip[2]
-            kept = minimise(fields)
-            kept.pop("alert", None)
-            cause = self._record.add(self.cell.id, kind, kept, ring=ring)
-            self._bytes += 0 if wanted else self._record.chain.tip[2] - before
-        else:
-            self._unreported[kind] += 1
-            self._dropped += 1
+        cause = self.events.keep(kind, ring, fields, now, wanted=wanted)
         for signal in signals:
             self._fire(signal, cause, now)
 
@@ -128,11 +120,6 @@ class CellSupervisor:
             self.halt("trigger", name, reason, preserve="disk", alert=False)
         elif acts:
             self.freeze("trigger", reason, self.policy.response.freeze_for)
-
-    def report_drops(self) -> None:
-        if self._unreported:
-            counts, self._unreported = dict(self._unreported), Counter()
-            self._record.add(self.cell.id, "dropped", {"counts": counts})
 
     def report_limits(self) -> None:
         """The kernel refuses what would pass these budgets, and the cell goes on. Say so, once for each."""
@@ -320,7 +307,7 @@ class CellSupervisor:
         self._leaving = True
         self._cancel_timers()
         self.thawed.set()
-        self.report_drops()
+        self.events.tick()
         outcomes = {"scoring": "budget", "stopped": "stopped"}
         return {
             "isolation": self.cell.isolation,
@@ -332,8 +319,9 @@ class CellSupervisor:
             "counts": dict(self.counts),
             "used": dict(self.meter.used),
             "limits_met": self.limits_met,
-            "dropped": self._dropped,
-            "gaps": self._gaps + bool(self._dropped) + bool(self._record.chain.failure),
+            "limited_by": self._box_limits.found(self.stop),
+            "dropped": self.events.dropped,
+            "gaps": self._gaps + bool(self.events.dropped) + bool(self._record.chain.failure),
             "teardown": teardown,
         }
 

@@ -32,6 +32,8 @@ class Record:
         self._senders: list[AlertSender] = []
         self._closed = False
         self._unsent = 0
+        # By cell: what writes the events that it holds back, so that a cell's records stay in order.
+        self.before_next: dict[str | None, Callable[[], None]] = {}
         try:
             key = signing_key(home)
             with contextlib.suppress(FileExistsError):
@@ -67,6 +69,8 @@ class Record:
     ) -> int | None:
         if self._closed:
             return None
+        if flush := self.before_next.get(cell):
+            flush()
         fields = {"alert": True, **fields} if alert else fields
         seq, line = self.chain.append(cell, kind, ring, risk or KINDS[kind].risk, fields)
         if alert:

@@ -111,6 +111,8 @@ class CellRules:
             case "resource.create" if fields.get("resource") == "namespace":
                 yield Signal("child_environment", _listed(fields, "resource", "detail"))
             case "sensor.lost" | "sensor.dropped":
+                if fields.get("sensor") in ("trace", "kernel", "engine"):
+                    self._workers.clear()  # their exits may be among what was lost
                 yield Signal("sensor_loss", _listed(fields, "sensor", "reason", "count"))
             case "mirror.request" if fields.get("found") is False:
                 yield Signal("package_miss", str(fields.get("package") or path))

@@ -151,6 +151,7 @@ class RunSupervisor:
     def after_command(self, cell: "Cell") -> None:
         """Raise if the cell was stopped meanwhile, so that a command that the stop killed is not taken for a result."""
         if supervisor := self.supervisors.get(cell.id):
+            supervisor.events.flush()
             supervisor.check()
 
     def report(self, supervisor: CellSupervisor, totals: dict[str, int]) -> None:
@@ -219,7 +220,7 @@ class RunSupervisor:
             await asyncio.sleep(TICK_S)
             for supervisor in list(self.supervisors.values()):
                 try:
-                    supervisor.report_drops()
+                    supervisor.events.tick()
                     self._read_gateway(supervisor)
                     if tick % 20 == 0:
                         supervisor.report_limits()

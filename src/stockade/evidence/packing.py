@@ -1,0 +1,80 @@
+"""Many events in one record, for the thousands of processes of a compile, a fuzzer or a brute-force loop.
+
+Nothing is left out. The record's `events` is Base64 of zlib of JSON lines, each `[ms, kind, ring, fields]`, where
+`ms` counts from the line before, and the first from the record's `since_ns`.
+"""
+
+import base64
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+
+from stockade.evidence.events import KINDS, Event, Fields
+
+PACKED, BRIEF = "packed", "process.brief"
+FULL_BYTES = 96 << 10  # before compression
+MAX_BYTES = 1 << 20  # that a reader unpacks of one record
+_NS_IN_MS = 10**6
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def spelled_out(kind: str, fields: Fields) -> Iterator[tuple[str, Fields]]:
+    """A list of processes that did nothing but begin and end stands for a fork and an exit of each."""
+    if kind != BRIEF:
+        yield kind, fields
+        return
+    shared = {name: value for name, value in fields.items() if name not in ("ended", "parent")}
+    for pid, status in zip(fields["ended"][::2], fields["ended"][1::2], strict=True):
+        yield "process.fork", shared | {"pid": pid, "parent": fields.get("parent")}
+        yield "process.exit", shared | {"pid": pid, "status": status}
+
+
+def counts_of(kind: str, fields: Fields) -> dict[str, int]:
+    """How many events of each kind `spelled_out` would give."""
+    return dict.fromkeys(("process.fork", "process.exit"), len(fields["ended"]) // 2) if kind == BRIEF else {kind: 1}
+
+
+class Pack:
+    def __init__(self, since_ns: int) -> None:
+        self.since_ns = since_ns
+        self._elapsed_ms = 0
+        self._lines = bytearray()
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._lines) >= FULL_BYTES
+
+    def add(self, time_ns: int, kind: str, ring: str, fields: Fields) -> None:
+        elapsed_ms = (time_ns - self.since_ns) // _NS_IN_MS
+        self._lines += (_encode([elapsed_ms - self._elapsed_ms, kind, ring, fields]) + "\n").encode()
+        self._elapsed_ms = elapsed_ms
+        for name, count in counts_of(kind, fields).items():
+            self._counts[name] += count
+
+    def fields(self) -> Fields:
+        events = base64.b64encode(zlib.compress(self._lines)).decode()
+        return {"counts": dict(self._counts), "since_ns": self.since_ns, "events": events}
+
+
+def unpack(record: Event) -> list[Event]:
+    """Each has its own time, and the record's `seq` and `hash`. Raises ValueError for what no warden wrote."""
+    try:
+        reader = zlib.decompressobj()
+        lines = reader.decompress(base64.b64decode(record.fields["events"]), MAX_BYTES)
+        time_ns, events = record.fields["since_ns"], []
+        for ms, kind, ring, fields in map(json.loads, lines.splitlines()):
+            time_ns += ms * _NS_IN_MS
+            is_timed = type(time_ns) is int and 0 <= time_ns < 2**63
+            if not (is_timed and isinstance(kind, str) and isinstance(ring, str) and isinstance(fields, dict)):
+                raise ValueError("a packed line that is no event")
+            for name, each in spelled_out(kind, fields):
+                risk = KINDS[name].risk if name in KINDS else record.risk
+                events.append(Event(record.seq, time_ns, record.cell, name, ring, risk, each, record.hash))
+    except (zlib.error, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"a packed record that does not open: {error}") from None
+    if not reader.eof:
+        raise ValueError("a packed record that is cut short or too long")
+    return events
