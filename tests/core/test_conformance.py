@@ -106,11 +106,9 @@ async def test_output_past_the_limit_raises_with_its_tail(cell):
     assert caught.value.output == bytes(997) + b"end"
 
 
-async def test_an_endless_file_and_a_pipe_do_not_hang_a_read(cell):
+async def test_an_endless_file_does_not_hang_a_read(cell):
     with pytest.raises(stockade.OutputLimitError):
         await cell.read_file("/dev/zero", limit=1 << 20)
-    await output(cell, "mkfifo /dev/shm/pipe")
-    assert await cell.read_file("/dev/shm/pipe") == b""
 
 
 async def test_a_command_that_ignores_its_input_holds_nothing_up_and_dies_when_cancelled(cell):

@@ -2,11 +2,14 @@
 
 import asyncio
 import errno
+import math
 from collections.abc import AsyncIterable, Callable
 
 from stockade.cell.cell import Cell
 from stockade.cell.channel import EngineRefusal, Output, Stream
+from stockade.cell.deadline import Deadline
 from stockade.cell.endings import number, service_ended, start_failure
+from stockade.cell.spool import Spool
 from stockade.cell.waiting import cancel_and_wait
 from stockade.engine.framing import Kind, Message
 from stockade.errors import CellDiedError, CommandTimeoutError, OutputLimitError
@@ -23,12 +26,22 @@ async def execute(
     *,
     body: AsyncIterable[bytes] | None = None,
     timeout_s: float | None = None,
+    is_attached: bool = False,
     on_open: Callable[[Stream], None] = lambda stream: None,
 ) -> int:
-    """Returns the status. As in a shell, a command that cannot start has a status too, and says why on stderr."""
+    """Returns the status. As in a shell, a command that cannot start has a status too, and says why on stderr.
+
+    An attached command keeps the pace of a terminal or a pipeline, and its time-out runs while it waits for them.
+    """
     program = request["arguments"][0]
+    deadline = Deadline(cell.clock, math.inf if timeout_s is None else timeout_s)
     try:
-        answer, _ = await _perform(cell, "exec", request, output, body, timeout_s, on_open)
+        if is_attached:
+            answer, _ = await _perform(cell, "exec", request, output, body, deadline, on_open)
+        else:
+            async with Spool(cell.allocation.directory, output, deadline) as spool:
+                body = body and deadline.paused_for(body)
+                answer, _ = await _perform(cell, "exec", request, spool.put, body, deadline, on_open)
     except EngineRefusal as refusal:
         answer = refusal.details
         step, code = answer.get("step"), number(answer, "errno")
@@ -54,17 +67,18 @@ async def execute(
 
 
 async def read_file(cell: Cell, request: Message, limit: int, output: Output) -> None:
-    received = 0
+    received, deadline = 0, Deadline(cell.clock, FILE_TIMEOUT_S)
 
     async def counted(chunk: bytes, kind: Kind) -> None:
         nonlocal received
         received += len(chunk)
         if received > limit:
             raise _too_large(request, limit)
-        await output(chunk, Kind.DATA)
+        with deadline.paused():
+            await output(chunk, Kind.DATA)
 
     try:
-        answer, _ = await _perform(cell, "read", request | {"read_limit": limit}, counted, None, FILE_TIMEOUT_S)
+        answer, _ = await _perform(cell, "read", request | {"read_limit": limit}, counted, None, deadline)
     except EngineRefusal as refusal:
         raise (
             _too_large(request, limit) if refusal.details.get("step") == "limit" else _file_error(request, refusal)
@@ -74,8 +88,9 @@ async def read_file(cell: Cell, request: Message, limit: int, output: Output) ->
 
 async def write_file(cell: Cell, request: Message, body: AsyncIterable[bytes], mode: int | None) -> None:
     request = request | ({} if mode is None else {"file_mode": mode})
+    deadline = Deadline(cell.clock, FILE_TIMEOUT_S)
     try:
-        answer, sent = await _perform(cell, "write", request, None, body, FILE_TIMEOUT_S)
+        answer, sent = await _perform(cell, "write", request, None, deadline.paused_for(body), deadline)
     except EngineRefusal as refusal:
         raise _file_error(request, refusal) from None
     _check_length(request, answer, sent)
@@ -87,7 +102,7 @@ async def _perform(
     request: Message,
     output: Output | None,
     body: AsyncIterable[bytes] | None,
-    timeout_s: float | None,
+    deadline: Deadline,
     on_open: Callable[[Stream], None] = lambda stream: None,
 ) -> tuple[Message, int | None]:
     """Returns the answer, and the body's length if all of it was sent."""
@@ -98,7 +113,7 @@ async def _perform(
     with cell.channel.open(operation, request | {"input": body is not None}) as stream:
         on_open(stream)
         feeding = asyncio.create_task(stream.feed(body)) if body else None
-        timing = asyncio.create_task(_enforce(cell, stream, timeout_s, expired)) if timeout_s is not None else None
+        timing = asyncio.create_task(_enforce(cell, stream, deadline, expired)) if deadline.seconds < math.inf else None
         try:
             answer = await stream.result(output)
         except EngineRefusal as refusal:
@@ -120,17 +135,19 @@ async def _perform(
     # One that ended by itself just as the time ran out has not been killed, and nor have its daemons.
     if expired.is_set() and "killed" in answer:
         what = "The command" if operation == "exec" else f"The transfer of {request['arguments'][0]}"
-        raise CommandTimeoutError(f"{what} ran past its time-out of {timeout_s:g} s, and was killed.")
+        raise CommandTimeoutError(f"{what} ran past its time-out of {deadline.seconds:g} s, and was killed.")
     return answer, sent
 
 
-async def _enforce(cell: Cell, stream: Stream, timeout_s: float, expired: asyncio.Event) -> None:
+async def _enforce(cell: Cell, stream: Stream, deadline: Deadline, expired: asyncio.Event) -> None:
     """Three steps, each from further out: the worker kills the tree, the engine the service, the warden the cell."""
-    if not await cell.within(timeout_s, stream.finished):
-        expired.set()
-        stream.send(Kind.CANCEL)
-        if not await cell.within(3 * cell.grace_s, stream.finished):
-            cell.die("a command ran past its time-out, and nothing inside the cell would kill it")
+    while (left := deadline.left()) > 0:
+        if await cell.within(max(left, 0.01), stream.finished):
+            return
+    expired.set()
+    stream.send(Kind.CANCEL)
+    if not await cell.within(3 * cell.grace_s, stream.finished):
+        cell.die("a command ran past its time-out, and nothing inside the cell would kill it")
 
 
 def _too_large(request: Message, limit: int) -> OutputLimitError:
@@ -141,6 +158,8 @@ def _file_error(request: Message, refusal: EngineRefusal) -> GuestFileError:
     path = request["arguments"][0]
     if refusal.details.get("step") == "user":
         return GuestFileError(errno.EPERM, f"{path} (there is no user {request['user']})")
+    if refusal.details.get("step") == "stream":
+        return GuestFileError(errno.EINVAL, f"{path} (it is not a regular file)")
     return GuestFileError(number(refusal.details, "errno") or errno.EIO, path)
 
 

@@ -19,7 +19,8 @@ from stockade.wire.notes import WindowSize
 
 async def attach(asked: Exec, *, terminal: bool) -> int:
     """Run the command and return its status. Output passes as it is: the caller asked for exactly these bytes."""
-    exchange = await begin(asked.model_copy(update={"input": True, "terminal": _window_size() if terminal else None}))
+    joined = {"input": True, "attached": True, "terminal": _window_size() if terminal else None}
+    exchange = await begin(asked.model_copy(update=joined))
     try:
         with contextlib.closing(exchange), _raw_mode() if terminal else contextlib.nullcontext():
             async with anyio.create_task_group() as group:

@@ -28,6 +28,7 @@ class Worker:
         self._channel, far_channel = socket.socketpair()
         self._input, far_input = socket.socketpair()
         self._channel.settimeout(_SEND_TIMEOUT_S)
+        self._runs_command = False
         self._received = bytearray()
         self.pid: int | None = None  # as it gives it, once its command runs
         self.was_cancelled = False
@@ -42,7 +43,7 @@ class Worker:
         self._channel.close()
 
     def ask(self, operation: str, request: Message) -> None:
-        arguments = request["arguments"]
+        arguments, self._runs_command = request["arguments"], operation == "exec"
         environment = [f"{name}={value}" for name, value in request.get("environment", {}).items()]
         terminal = request.get("terminal", {})
         numbers = (terminal.get("rows"), terminal.get("columns"), request.get("read_limit"), request.get("file_mode"))
@@ -78,7 +79,9 @@ class Worker:
             if deadline is not None and frozen():  # someone is holding the cell to look at it
                 deadline = time.monotonic() + grace_s
             elif deadline is not None and time.monotonic() >= deadline:
-                raise WorkerStuckError
+                if self._runs_command:
+                    raise WorkerStuckError
+                return Kind.RESULT, {"killed": 1}  # it has started nothing, and quits when it next looks
             if cancel_event is not None and cancel_event in ready:
                 poller.unregister(cancel_event)
                 deadline = time.monotonic() + grace_s

@@ -62,6 +62,7 @@ class Exec(InService[Exited]):
     env: list[tuple[Text, Text]] = Field(default_factory=list)  # a key in JSON could not hold every byte
     timeout_s: float | None = Field(None, ge=0, lt=1e9)
     input: bool = False
+    attached: bool = False  # to the client's own streams, which then set its pace
     terminal: WindowSize | None = None
 
 

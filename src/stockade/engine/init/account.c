@@ -2,11 +2,22 @@
 #include "init.h"
 #include <grp.h>
 #include <pwd.h>
+#include <sys/stat.h>
 
 static long as_number(const char *text) {
   char *end;
   long value = strtol(text, &end, 10);
   return *text >= '0' && *text <= '9' && !*end && value < INT32_MAX ? value : -1;
+}
+
+/* A pipe or a device in its place would hold every worker up, before it can be cancelled. */
+static FILE *open_table(const char *path) {
+  struct stat status;
+  int file = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+  if (file < 0) return NULL;
+  if (!fstat(file, &status) && S_ISREG(status.st_mode)) return fdopen(file, "r");
+  close(file);
+  return NULL;
 }
 
 void find_account(char *user, struct account *account) {
@@ -17,7 +28,7 @@ void find_account(char *user, struct account *account) {
   account->gid = account->group_count = 0;
   account->home = "/";
 
-  FILE *file = fopen("/etc/passwd", "re");
+  FILE *file = open_table("/etc/passwd");
   for (struct passwd *entry; file && !name && (entry = fgetpwent(file));) {
     if (uid >= 0 ? entry->pw_uid != uid : strcmp(entry->pw_name, user)) continue;
     uid = entry->pw_uid;
@@ -29,7 +40,7 @@ void find_account(char *user, struct account *account) {
   if (uid < 0 && strcmp(user, "root")) fail("user", ENOENT);
   account->uid = uid < 0 ? 0 : uid;
 
-  file = fopen("/etc/group", "re");
+  file = open_table("/etc/group");
   for (struct group *entry; file && (entry = fgetgrent(file));) {
     if (group && gid < 0 && !strcmp(entry->gr_name, group)) gid = entry->gr_gid;
     for (char **member = entry->gr_mem; name && !group && *member; member++)

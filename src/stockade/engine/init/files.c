@@ -5,15 +5,23 @@
 /* O_NONBLOCK, so that a named pipe left in a file's place gives an answer and not a hang. */
 static const int FLAGS = O_NONBLOCK | O_NOCTTY;
 
+static void refuse_streams(const struct stat *status) {
+  if (S_ISFIFO(status->st_mode) || S_ISSOCK(status->st_mode)) fail("stream", EINVAL);
+}
+
 void read_file(const struct request *request) {
   long limit = request->read_limit, total = 0;
   struct stat status;
+  /* Merely opening a named pipe would wake whoever waits to write to it. */
+  if (!stat(request->arguments[0], &status)) refuse_streams(&status);
   int file = open(request->arguments[0], O_RDONLY | FLAGS);
   if (file < 0 || fstat(file, &status)) fail("file", errno);
+  refuse_streams(&status);
   if (S_ISDIR(status.st_mode)) fail("file", EISDIR);
   if (S_ISREG(status.st_mode) && status.st_size > limit) fail("limit", EFBIG);
   for (ssize_t length; (length = read(file, frame_buffer + HEADER, CHUNK));) {
-    if (length < 0) fail("file", errno);
+    if (length < 0) fail(errno == EAGAIN ? "stream" : "file", errno);
+    await_or_quit(-1, 0);
     if ((total += length) > limit) fail("limit", EFBIG);
     send_buffer(CHANNEL, DATA, length);
   }
@@ -36,11 +44,17 @@ void write_file(const struct request *request) {
   if (file < 0 && errno == ENOENT && *path && !make_parents(path)) file = open(path, flags, 0666);
   if (file < 0) fail("file", errno);
   for (;;) {
-    poll(&(struct pollfd){INPUT, POLLIN, 0}, 1, -1);
+    await_or_quit(INPUT, POLLIN);
     ssize_t length = read(INPUT, frame_buffer, CHUNK);
     if (length < 0 && (errno == EAGAIN || errno == EINTR)) continue;
     if (length == 0) break;
-    if (length < 0 || write_all(file, frame_buffer, length)) fail("file", errno);
+    if (length < 0) fail("file", errno);
+    for (ssize_t first = 0; first < length;) {
+      ssize_t done = write(file, frame_buffer + first, length - first);
+      if (done > 0) first += done;
+      else if (done < 0 && errno != EAGAIN && errno != EINTR) fail("file", errno);
+      else await_or_quit(file, POLLOUT);
+    }
     total += length;
   }
   if ((request->file_mode >= 0 && fchmod(file, request->file_mode)) || close(file)) fail("file", errno);

@@ -32,6 +32,18 @@ void fail(const char *step, int code) {
   _exit(1);
 }
 
+void quit(void) {
+  send_number(CHANNEL, RESULT, "killed", 1);
+  _exit(0);
+}
+
+/* For a worker with no command to kill. After its request, whatever the engine sends cancels it. */
+void await_or_quit(int descriptor, short events) {
+  struct pollfd watched[2] = {{CHANNEL, POLLIN, 0}, {descriptor, events, 0}};
+  while (poll(watched, 2, events ? -1 : 0) < 0) continue;
+  if (watched[0].revents) quit();
+}
+
 static void read_all(char *bytes, size_t length) {
   while (length) {
     poll(&(struct pollfd){CHANNEL, POLLIN, 0}, 1, -1);

@@ -42,6 +42,8 @@ int write_all(int descriptor, const char *bytes, size_t length);
 void send_buffer(int channel, int kind, size_t length);
 void send_number(int channel, int kind, const char *key, long value);
 _Noreturn void fail(const char *step, int code);
+_Noreturn void quit(void);
+void await_or_quit(int descriptor, short events);
 void read_request(struct request *request);
 
 /* account.c */

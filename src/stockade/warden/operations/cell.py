@@ -67,7 +67,13 @@ async def execute(warden: Warden, call: Call, asked: Exec) -> Exited:
 
     body = call.body() if asked.input else None
     status = await commands.execute(
-        cell, request, call.send, body=body, timeout_s=asked.timeout_s, on_open=pass_sizes_on
+        cell,
+        request,
+        call.send,
+        body=body,
+        timeout_s=asked.timeout_s,
+        is_attached=asked.attached,
+        on_open=pass_sizes_on,
     )
     run.run_supervisor.after_command(cell)
     return Exited(status=status)
