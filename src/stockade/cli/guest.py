@@ -14,6 +14,7 @@ from stockade.client.warden import ask_now
 from stockade.engine.framing import CHUNK_BYTES
 from stockade.errors import HostError, InputError
 from stockade.report.terminal import console, printable
+from stockade.spec.files import open_regular
 from stockade.spec.policy.microvm import MAX_KERNEL_BYTES
 from stockade.wire.guest import AddKernel, BuildGuest, CheckGuest, Guest, GuestStatus
 
@@ -74,7 +75,7 @@ def add_kernel(
     """Store another kernel for guests to boot."""
     with contextlib.ExitStack() as stack:
         try:
-            opened = [stack.enter_context(path.open("rb")) for path in (file, *(modules or ()))]
+            opened = [stack.enter_context(open_regular(path)) for path in (file, *(modules or ()))]
         except OSError as error:
             fix = "Give the path of a file that you can read."
             raise InputError(f"{error.filename}: {error.strerror}.", fix) from None

@@ -8,6 +8,7 @@ from pathlib import Path
 from stockade.errors import InputError
 from stockade.evidence.events import FORMAT, Event
 from stockade.evidence.packing import PACKED, unpack
+from stockade.spec.files import open_regular
 from stockade.spec.home import Home
 from stockade.spec.versions import NewerFormatError, is_newer
 
@@ -44,7 +45,7 @@ def read_events(folder: Path) -> Iterator[Event]:
     """Every event, packed ones too, in constant memory. A last line that a crash cut short is left out."""
     path = folder / EVENTS
     try:
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
                 if line.endswith(b"\n") or len(line) == MAX_LINE_BYTES:
                     yield from _events_in(line, f"{path}, line {number}")

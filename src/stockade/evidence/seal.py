@@ -20,6 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from stockade.errors import HostError, InputError
 from stockade.evidence.events import FORMAT
+from stockade.spec.files import open_regular, read_bytes
 from stockade.spec.home import Home
 from stockade.spec.versions import check_version, doubt_of_version
 
@@ -85,7 +86,7 @@ def read_seal(path: Path) -> Seal:
 
     NewerFormatError comes only once the signature holds, or an edit of `v` would turn tampering into a call to upgrade.
     """
-    with path.open("rb") as file:
+    with open_regular(path) as file:
         raw = file.read(MAX_SEAL_BYTES)
     version = None
     try:
@@ -125,10 +126,7 @@ def host_key() -> str:
 
 def read_public_key(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            key = serialization.load_pem_public_key(file.read(1 << 16))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.", "Give the path of the host's evidence.pub.") from None
+        key = serialization.load_pem_public_key(read_bytes(path, fix="Give the path of the host's evidence.pub."))
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PublicKey):

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from stockade.errors import InputError
+from stockade.spec.files import open_regular
 
 
 def digest_of(value: object) -> str:
@@ -25,7 +26,7 @@ def settings_of(model: BaseModel) -> dict[str, Any]:
 
 def file_digest(path: Path) -> str:
     try:
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.", "Give the path of a file that you can read.") from None

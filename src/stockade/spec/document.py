@@ -15,7 +15,7 @@ from stockade.spec.files import read_bytes
 from stockade.spec.quantities import unquoted
 from stockade.spec.versions import NewerFormatError, is_newer
 
-MAX_DOCUMENT_VALUES = 200_000
+MAX_DOCUMENT_VALUES, MAX_DOCUMENT_CHARACTERS = 200_000, 8_000_000
 # It comes with text that was copied from a web page, looks like a space, and is a letter to YAML.
 _NO_BREAK = "\xa0"
 _NO_BREAK_FIX = "Replace it with an ordinary space."
@@ -38,6 +38,10 @@ class _NoBreakError(Exception):
     """Its argument is the line."""
 
 
+class _TooLargeError(Exception):
+    """Its argument is the limit."""
+
+
 class StrictLoader(yaml.SafeLoader):
     """Refuses a repeated key, since keeping the last one would drop a setting in silence."""
 
@@ -55,14 +59,16 @@ class StrictLoader(yaml.SafeLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         # Aliases can multiply a small file, so count what it would expand to before building it.
-        waiting, count = [node], 0
+        waiting, count, characters = [node], 0, 0
         while waiting:
             children = waiting.pop().value
             if isinstance(children, list):
                 count += len(children)
                 if count > MAX_DOCUMENT_VALUES:
-                    raise yaml.YAMLError(f"it expands to more than {MAX_DOCUMENT_VALUES} values")
+                    raise _TooLargeError(f"{MAX_DOCUMENT_VALUES:,} values")
                 waiting += [part for child in children for part in (child if isinstance(child, tuple) else [child])]
+            elif (characters := characters + len(children)) > MAX_DOCUMENT_CHARACTERS:
+                raise _TooLargeError(f"{MAX_DOCUMENT_CHARACTERS:,} characters")
         return super().construct_document(node)
 
 
@@ -73,6 +79,8 @@ def read_yaml(path: Path, loader: type[StrictLoader] = StrictLoader) -> dict[str
         data = yaml.load(raw, loader)
     except _NoBreakError as error:
         raise _no_break(path, error.args[0]) from None
+    except _TooLargeError as error:
+        raise InputError(f"{path}: it expands to more than {error}.", "Repeat less through aliases.") from None
     except yaml.MarkedYAMLError as error:
         _refuse_no_break(raw, path)
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

@@ -23,6 +23,7 @@ from stockade.spec.policy.policy import Policy
 
 INSPECT_IMAGE = "python:3.12-bookworm"
 CONFIG_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile")
+_MAX_SERVICES_BYTES = 8_000_000  # so that a request can carry them
 _WIRING = {"networks", "network_mode"}
 
 
@@ -81,12 +82,15 @@ def load(
     with located(source):
         chosen = {name: sources.services[name] for name in _start_list(sources, notices)}
     translator = Translator(sources, notices)
-    services, builds = [], {}
+    services, builds, size = [], {}, 0
     for name, declared in chosen.items():
         with located(declared.source):
             if declared.service.build and not declared.per_sample:
                 builds[name] = read_build(declared.service.build, declared.directory, translator)
             services.append(translator.translate(name, declared, _image(name, declared)))
+            if (size := size + len(json.dumps(services[-1].model_dump()))) > _MAX_SERVICES_BYTES:
+                fix = "Put long values in files, and mount those."
+                raise InputError(f"with it, the services' settings are more than {_MAX_SERVICES_BYTES:,} bytes.", fix)
 
     with located(source):
         used = {attachment.network for service in services for attachment in service.networks}

@@ -19,6 +19,7 @@ from stockade.spec.files import read_text
 
 MAX_INCLUDES = 32
 MAX_EXTENDS = 8
+MAX_DECLARED_SERVICES = 256  # with those that `profiles` leave out
 _FILE_FOR_EACH = "Give each such sample a compose file of its own, in its `sandbox`."
 
 
@@ -80,6 +81,8 @@ class Sources:
     def add(self, data: dict[str, Any], source: str, directory: Path) -> None:
         with located(source):
             file, waiting_networks = self._file(data, source)
+            if len(self.services) + len(file.services) > MAX_DECLARED_SERVICES:
+                raise InputError(f"it declares more than {MAX_DECLARED_SERVICES} services.", "Remove the unused ones.")
         self.waiting_networks |= waiting_networks
         for name in file.services:
             where = f"{source}, service `{name}`"

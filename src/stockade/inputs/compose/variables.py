@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from stockade.errors import InputError
+from stockade.spec.document import MAX_DOCUMENT_CHARACTERS
 
 METADATA_PREFIX = "SAMPLE_METADATA_"
 PER_SAMPLE = "\0per sample\0"  # stands for sample metadata before there is a sample
@@ -25,6 +26,7 @@ class Variables:
         }
         self._allowed = allowed
         self._notices = notices
+        self._characters = 0
         self.defaults: Mapping[str, str | None] = {}  # the `.env` beside the compose file, where Inspect keeps API keys
 
     def awaits(self, name: str) -> bool:
@@ -34,10 +36,10 @@ class Variables:
         if self.awaits(name):
             return PER_SAMPLE
         if self._metadata and name in self._metadata:
-            return str(self._metadata[name])
+            return self._counted(str(self._metadata[name]))
         value = os.environ.get(name, self.defaults.get(name))
         if value is None or name in self._allowed:
-            return value
+            return value and self._counted(value)
         self._withhold(name)
         return None
 
@@ -45,6 +47,7 @@ class Variables:
         """An `env_file` without the caller's own credentials, which Inspect also loads from such files."""
         kept = {}
         for name, value in values.items():
+            self._counted(name + value)
             if value and _SECRET_NAME.search(name) and os.environ.get(name) == value and name not in self._allowed:
                 self._withhold(name)
             else:
@@ -58,9 +61,20 @@ class Variables:
             return [self.interpolate(item) for item in value]
         if not isinstance(value, str):
             return value
+        self._counted(value)
         text = self._expand(value, 0, 0, wanted=True)[0] if "$" in value else value
         if "\0" in text.replace(PER_SAMPLE, ""):
             raise InputError(f"{value!r:.80} holds a NUL character, which no name or command can.", "Remove it.")
+        return text
+
+    def _counted(self, text: str) -> str:
+        """A short file can name a long variable, or another file, any number of times."""
+        self._characters += len(text)
+        if self._characters > MAX_DOCUMENT_CHARACTERS:
+            raise InputError(
+                f"with its variables and other files, it is more than {MAX_DOCUMENT_CHARACTERS:,} characters.",
+                "Put long values in files, and mount those.",
+            )
         return text
 
     def _withhold(self, name: str) -> None:

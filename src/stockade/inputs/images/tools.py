@@ -16,6 +16,7 @@ import anyio
 
 from stockade.engine.framing import CHUNK_BYTES
 from stockade.errors import HostError, InputError
+from stockade.spec.files import open_stream
 from stockade.spec.home import Home
 from stockade.tools.installed import installed_tools
 
@@ -63,7 +64,7 @@ async def counted(chunks: AsyncIterable[bytes], show: Callable[[int], None]) -> 
 
 async def read_file(path: Path) -> AsyncIterator[bytes]:
     try:
-        async with await anyio.open_file(path, "rb") as file:
+        async with anyio.wrap_file(await anyio.to_thread.run_sync(open_stream, path)) as file:
             while chunk := await file.read(4 * CHUNK_BYTES):
                 yield chunk
     except OSError as error:

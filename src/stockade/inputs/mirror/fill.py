@@ -22,6 +22,7 @@ from stockade.inputs.images.tools import counted, progress, read_file, say, scra
 from stockade.inputs.mirror.debian import describe_deb, fetch_debs
 from stockade.inputs.mirror.python import checked_requirement, fetch_wheels
 from stockade.spec.document import parse
+from stockade.spec.files import open_regular, read_bytes
 from stockade.spec.mirror_manifest import Manifest, Package
 from stockade.spec.policy.mirror import Mirror
 from stockade.wire.mirrors import MayStockMirror, StockMirror
@@ -74,10 +75,7 @@ async def stock_mirror(name: str, order: Order) -> Manifest:
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        with path.open("rb") as file:
-            return parse(Manifest, json.loads(file.read(8 << 20)), path)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.", "Give the path of a file that you can read.") from None
+        return parse(Manifest, json.loads(read_bytes(path, 8 << 20)), path)
     except (ValueError, RecursionError):
         fix = "Write one with `stockade mirror show NAME --json`."
         raise InputError(f"{path} is not a mirror's manifest, which is JSON of at most 8 MiB.", fix) from None
@@ -91,7 +89,7 @@ class _Shelf:
 
     async def add(self, path: Path, *, local: bool = False, python_version: str | None = None) -> None:
         try:
-            with path.open("rb") as file:
+            with open_regular(path) as file:
                 facts = {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "size_bytes": file.tell()}
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}.", "Give the path of a file that you can read.") from None

@@ -17,6 +17,7 @@ from stockade.measure.runs import SampleRun, Series, Setup
 from stockade.measure.stats.rates import Figures, observed, success
 from stockade.measure.stats.statistics import difference_interval
 from stockade.spec.document import Frozen, parse, read_yaml
+from stockade.spec.files import read_text
 
 # The mean of fewer tasks would give away how each of them went.
 FEWEST_TASKS = 5
@@ -97,8 +98,8 @@ def read_held_out(path: Path) -> HeldOut:
     commitment = parse(Commitment, read_yaml(path), path)
     fix = "Put the salt that `stockade select --commit` wrote beside its commitment."
     try:
-        salt = bytes.fromhex(salt_path(path).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError):
+        salt = bytes.fromhex(read_text(salt_path(path)))
+    except (InputError, ValueError):
         raise InputError(f"{salt_path(path)} is missing or is not a salt.", fix) from None
     if sha256(salt).hexdigest() != commitment.salt_sha256:
         raise InputError(f"{salt_path(path)} is not the salt of {path}.", fix)
