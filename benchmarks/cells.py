@@ -52,7 +52,7 @@ CROWD, MOST_IDLE_MB, MOST_GROWTH = 64, 100, 1.25
 
 
 def give_docker_the_image():
-    disk = Store(Home.from_environment()).resolve(DEFAULT_IMAGE).disk
+    [disk] = Store(Home.from_environment()).resolve(DEFAULT_IMAGE).disks
     script = 'mount -o ro "$0" /mnt && tar -C /mnt -c . | docker import - "$1"'
     subprocess.run(["unshare", "--mount", "sh", "-c", script, disk, DEFAULT_IMAGE], check=True, capture_output=True)
 

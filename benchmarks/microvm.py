@@ -108,7 +108,7 @@ def bare_machine(monitor, isolation: str, folder: Path) -> Machine:
         store.blob(kernel.image),
         store.blob(kernel.uncompressed),
         folder / "initramfs",
-        (*disks, Disk(Store(HOME).resolve(DEFAULT_IMAGE).disk)),
+        (*disks, Disk(Store(HOME).resolve(DEFAULT_IMAGE).disks[0])),
         guest_memory_mib(Budgets()),
         guest_cpus(Budgets(), monitor.max_cpus),
         network_namespace=None,

@@ -10,7 +10,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-from stockade.images.store import Store
+from stockade.images.store import Image, Store
 from stockade.spec.home import Home
 from stockade.tools.tree import ARCHITECTURE
 
@@ -28,6 +28,12 @@ def shell_tree(root: Path) -> Path:
     (root / "etc/passwd").write_text("root:x:0:0::/:/bin/sh\nagent:x:1000:1000::/:/bin/sh\n")
     (root / "etc/nsswitch.conf").write_text("hosts: files dns\n")
     return root
+
+
+def shell_layer(root: Path) -> dict:
+    """The same, for `tar_of`."""
+    files = {str(path.relative_to(root)): path for path in shell_tree(root).rglob("*") if path.is_file()}
+    return {name: {"data": path.read_bytes(), "mode": 0o755} for name, path in sorted(files.items())}
 
 
 def tar_of(members: dict) -> bytes:
@@ -67,13 +73,20 @@ def oci_layout(folder: Path, layers: list[dict], config: dict, architecture: str
     return folder
 
 
+def packing(image: Image) -> list:
+    """A command that prints a tar of a stored image, as the kernel shows it."""
+    script = """mount -t tmpfs none /mnt; mkdir /mnt/empty /mnt/all; lower=/mnt/empty
+    for disk; do n=$((n + 1)); mkdir /mnt/$n; mount -t erofs -o loop,ro "$disk" /mnt/$n; lower=/mnt/$n:$lower; done
+    mount -t overlay -o ro,lowerdir=$lower none /mnt/all; tar -cC /mnt/all --numeric-owner --xattrs ."""
+    return ["unshare", "--mount", "sh", "-ec", script, "sh", *image.disks]
+
+
 class Contents:
     """What the kernel shows when it mounts a stored image."""
 
     def __init__(self, reference: str):
         self.image = Store(Home.from_environment()).resolve(reference)
-        script = 'mount -t erofs -o loop,ro "$0" /run && tar -cC /run --numeric-owner --xattrs .'
-        packed = subprocess.check_output(["unshare", "--mount", "sh", "-c", script, self.image.disk])
+        packed = subprocess.check_output(packing(self.image))
         self._archive = tarfile.TarFile(fileobj=io.BytesIO(packed))
         self.members = {member.name.removeprefix("./"): member for member in self._archive}
 

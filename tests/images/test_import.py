@@ -50,7 +50,7 @@ async def test_a_tar_and_a_directory_keep_owners_modes_and_capabilities_and_give
     )
     packed, loose = await import_image("packed", tmp_path / "root.tgz"), await import_image("loose", tmp_path / "root")
     assert_faithful(Contents("packed"))
-    assert packed["digest"] == loose["digest"]
+    assert packed.digest == loose.digest
     assert leftovers(bare_home) == []
 
 

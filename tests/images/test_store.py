@@ -1,11 +1,12 @@
 import contextlib
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stockade.errors import HostError, InputError
-from stockade.images.store import Record, Store
+from stockade.images.store import Layer, Record, Store
 from stockade.inputs.images.default import check_package_names
 from stockade.spec.cell.image import canonical, read_config
 from stockade.spec.document import parse
@@ -53,12 +54,20 @@ def test_an_images_health_check_takes_dockers_defaults_and_shell():
     assert read_config({"Healthcheck": {"Test": ["NONE"]}}, "x").healthcheck is None
 
 
+def add(store, name, contents, **more):
+    """Each character is a layer, whose disk holds only that."""
+    layers = [Layer(diff_id=f"sha256:{each * 64}", disk_sha256=each * 64) for each in contents]
+    for layer in layers:
+        (store.home.path / layer.file_name).write_text(layer.disk_sha256[0])
+    record = Record(name=name, layers=layers, docker_config={}, origin="a test", **more)
+    return store.add(record, [store.home.path / layer.file_name for layer in layers])
+
+
 @pytest.fixture
 def store(tmp_path):
     store = Store(Home(tmp_path))
     for name, content in (("one:latest", "1"), ("two:latest", "2"), ("twin:latest", "2")):
-        (disk := tmp_path / "disk").write_text(content)
-        store.add(Record(name=name, disk_sha256=content * 64, docker_config={}, origin="a test"), disk)
+        add(store, name, content)
     return store
 
 
@@ -66,9 +75,9 @@ def test_an_alias_beats_a_stored_image_and_is_reported(store):
     assert store.resolve("one").substitutions == {}
     store.alias("docker.io/library/one", "two")
     image = store.resolve("one")
-    assert (image.disk.read_text(), image.substitutions) == ("2", {"one:latest": "two:latest"})
+    assert (image.disks[0].read_text(), image.substitutions) == ("2", {"one:latest": "two:latest"})
     assert store.remove("one") == "alias"
-    assert store.resolve("one").disk.read_text() == "1"
+    assert store.resolve("one").disks[0].read_text() == "1"
 
 
 def test_an_exact_alias_beats_a_starred_one(store):
@@ -89,7 +98,7 @@ def test_a_missing_target_is_named_with_its_alias(store):
 
 
 def test_a_disk_goes_with_its_last_name(store):
-    disk = store.resolve(store.resolve("two").digest).disk
+    disk = store.resolve(store.resolve("two").digest).disks[0]
     store.remove("two")
     assert disk.exists()
     store.remove("twin")
@@ -97,13 +106,13 @@ def test_a_disk_goes_with_its_last_name(store):
     assert [image.reference for image in store.images()] == ["one:latest"]
 
 
-@pytest.mark.parametrize(("spoil", "said"), [('"version":2', "a newer Stockade"), ('"version"', "not readable")])
+@pytest.mark.parametrize(("spoil", "said"), [('"version":3', "a newer Stockade"), ('"version"', "not readable")])
 def test_a_record_that_cannot_be_read_hides_no_other_and_keeps_its_disk(store, spoil, said):
     store.alias("a", "two")
-    disk = store.resolve("one").disk
+    disk = store.resolve("one").disks[0]
     for path in disk.parent.parent.glob("*/*.json"):
         if '"one:latest"' in (text := path.read_text()) or '"a:latest"' in text:
-            path.write_text(text.replace('"version":1', spoil))
+            path.write_text(re.sub('"version":[12]', spoil, text))
     assert ([image.reference for image in store.images()], store.aliases()) == (["twin:latest", "two:latest"], {})
     assert [said in problem for problem in store.unreadable()] == [True, True]
     for name in ("one", "a"):

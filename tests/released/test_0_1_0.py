@@ -151,7 +151,7 @@ def test_the_image_and_its_alias():
         "greeting:1",
         "sha256:610e185a7e682c73231212f24c639018680cb3e14fa36df96a8e605f0d43af3a",
     )
-    assert (file_digest(image.disk), store.unreadable()) == (image.record.disk_sha256, [])
+    assert (file_digest(*image.disks), store.unreadable()) == (image.record.layers[0].disk_sha256, [])
 
 
 def test_the_guests_records():

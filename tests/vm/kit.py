@@ -33,7 +33,7 @@ def stage(root: Path, home: Home, script: Path) -> None:
     unwanted = shutil.ignore_patterns("probe-*", "archive.json", "*.tar.zst", "*.deb")
     for kept in ("guest", "programs", "images/names", "tools"):
         shutil.copytree(home.path / kept, root / "home" / kept, symlinks=True, copy_function=os.link, ignore=unwanted)
-    disk = Store(home).resolve(DEFAULT_IMAGE).disk
+    [disk] = Store(home).resolve(DEFAULT_IMAGE).disks
     (root / "home/images/disks").mkdir()
     os.link(disk, root / "home" / disk.relative_to(home.path))
     # The tools have the guest's Python. Compiling under emulation would take minutes.

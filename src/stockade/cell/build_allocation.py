@@ -19,9 +19,9 @@ class BuildAllocation:
             "jail", memory=budgets.memory, processes=budgets.processes, cpus=budgets.cpus
         )
 
-    async def spawn(self, argv: Sequence[str]) -> asyncio.subprocess.Process:
+    async def spawn(self, argv: Sequence[str], pass_fds: Sequence[int] = ()) -> asyncio.subprocess.Process:
         pipe = subprocess.PIPE
-        return await self._allocation.spawn(argv, self.cgroup, stdin=pipe, stdout=pipe, stderr=pipe)
+        return await self._allocation.spawn(argv, self.cgroup, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=pass_fds)
 
 
 @contextlib.asynccontextmanager

@@ -32,7 +32,7 @@ class CellConfig:
         self.engine_spec = EngineSpec(
             isolation=isolation,
             task=printable(labels.task),
-            disks=tuple(dict.fromkeys(image.disk for image in self.images.values())),
+            disks=tuple(dict.fromkeys(disk for image in self.images.values() for disk in image.disks)),
             runtimes=tuple(sorted({self.runtime(service) for service in spec.services})),
             budgets=policy.budgets,
             microvm=policy.microvm,
@@ -64,10 +64,10 @@ class CellConfig:
             for name, image in self.images.items()
         }
 
-    def volumes(self) -> list[tuple[str | None, int, str | None]]:
+    def volumes(self) -> list[tuple[str | None, list[int], str | None]]:
         """Each use of a volume: its name, and the image and path that it may be filled from."""
         return [
-            (mount.source, self._disk_of(service), mount.target if mount.seeded else None)
+            (mount.source, self._layers_of(service), mount.target if mount.seeded else None)
             for service in self.spec.services
             for mount in self._mounts(service)
             if mount.kind == "volume"
@@ -85,8 +85,9 @@ class CellConfig:
         ]
         return [*service.mounts, *anonymous]
 
-    def _disk_of(self, service: Service) -> int:
-        return self.engine_spec.disks.index(self.images[service.name].disk)
+    def _layers_of(self, service: Service) -> list[int]:
+        numbers = {disk: number for number, disk in enumerate(self.engine_spec.disks)}
+        return [numbers[disk] for disk in self.images[service.name].disks]
 
     def healthcheck(self, service: Service) -> Healthcheck | None:
         check = service.healthcheck or self.images[service.name].config.healthcheck
@@ -119,7 +120,7 @@ class CellConfig:
         }
         return service.model_dump(mode="json") | {
             "index": self.spec.services.index(service),
-            "image": self._disk_of(service),
+            "layers": self._layers_of(service),
             "runtime": self.runtime(service),
             "true_root": self.isolation == "vm" and _needs_true_root(service),
             "hostname": hostname[:64],

@@ -52,10 +52,12 @@ async def launch(
 
     link = [f"link add cell0 type veth peer name uplink netns /proc/self/fd/{hub}"]
     await in_thread(lambda: ip(link, namespace=outer_network, lend=[hub]))
+    layers = [stack.enter_context(loop_device(disk, read_only=True)) for disk in engine_spec.disks]
     layout = Layout(
         init=str(await asyncio.to_thread(init_binary, allocation.home)),
         scratch=stack.enter_context(loop_device(await scratch, read_only=False)),
-        images=[stack.enter_context(loop_device(disk, read_only=True)) for disk in engine_spec.disks],
+        layers=layers,
+        packs={},
         cgroup=workload.path,
         runtimes=runtimes,
         id_base=allocation.id_base,

@@ -18,7 +18,7 @@ class EngineSpec:
 
     isolation: Isolation
     task: str  # printable, for `ps`
-    disks: tuple[Path, ...]  # one for each image
+    disks: tuple[Path, ...]  # one for each layer, however many images have it
     runtimes: tuple[str, ...]  # "runc", "runsc" or both
     budgets: Budgets
     microvm: MicroVM
@@ -31,7 +31,8 @@ class Layout:
 
     init: str
     scratch: str  # a block device
-    images: list[str]  # block devices, in the order of `EngineSpec.disks`
+    layers: list[str]  # block devices, in the order of `EngineSpec.disks`
+    packs: dict[str, list[int]]  # devices that the engine must first cut into partitions, with their sizes
     cgroup: str  # the engine makes its own below this
     runtimes: dict[str, list[str]]  # each one's command and standing flags
     id_base: int  # the id that root in a container has outside it

@@ -16,11 +16,12 @@ from stockade.inputs.images.default import make_default_image
 from stockade.inputs.images.pull import import_image, pull_image
 from stockade.report.terminal import console, printable, table
 from stockade.spec.cell.cell import DEFAULT_IMAGE
+from stockade.spec.document import parse
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.quantities import show_size
-from stockade.wire.images import AliasImage, ListImages, RemoveImage, ResolveImage, StoredImage
+from stockade.wire.images import AliasImage, ListImages, PruneImages, RemoveImage, ResolveImage, StoredImage
 
-command = typer.Typer(help="Pull, build, import and alias images.")
+command = typer.Typer(help="Pull, build, import, alias and prune images.")
 
 
 def _stock(job: Callable[[], Awaitable[StoredImage]], as_json: bool) -> None:
@@ -121,13 +122,15 @@ def list_(as_json: JsonFlag = False) -> None:
         (
             image.reference,
             image.digest[:19],
-            show_size(image.size_bytes),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(image.created)),
+            show_size(image.own_bytes),
+            show_size(image.shared_bytes),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(image.last_used)),
             image.origin,
         )
         for image in held.images
     ]
-    console().print(table(("Image", "Digest", "Size", "Stored", "From"), rows) if rows else "No images are stored.")
+    heads = "Image", "Digest", "Own", "Shared", "Last used", "From"
+    console().print(table(heads, rows) if rows else "No images are stored.")
     if held.aliases:
         console().print(table(("Alias", "Means"), held.aliases.items()))
     for problem in held.unreadable:
@@ -144,3 +147,20 @@ def remove(names: list[str], as_json: JsonFlag = False) -> None:
             print(f"Removed the {removed[name]} {printable(name)}")
     if as_json:
         print_json({"removed": removed})
+
+
+@command.command()
+def prune(
+    unused_for: Annotated[str | None, typer.Option(help="Remove what no cell has used for this long, as 30d.")] = None,
+    keep: Annotated[str | None, typer.Option(help="Remove the least lately used down to this size, as 50GiB.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Remove images by age or size, and any layer that no image has. Images in use and aliases' targets stay."""
+    done = ask_now(parse(PruneImages, {"unused_for": unused_for, "keep": keep, "dry_run": dry_run}, "the options"))
+    if as_json:
+        print_json(done.as_json())
+        return
+    for name in done.removed:
+        print(f"{'Would remove' if dry_run else 'Removed'} {name}")
+    print(f"{show_size(done.freed_bytes)} {'would be ' * dry_run}freed, leaving {show_size(done.kept_bytes)}.")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stockade.engine import linux
 from stockade.engine.framing import Message
+from stockade.engine.layers import Layers
 from stockade.engine.streams import EngineError
 
 # It lies in the engine's own mount namespace, so the kernel removes all of it when the engine ends.
@@ -18,20 +19,21 @@ SCRATCH = WORKSPACE / "scratch"
 
 
 class Disks:
-    def __init__(self, scratch_device: str) -> None:
+    def __init__(self, layout: Message) -> None:
+        self._layers = Layers(WORKSPACE, layout["layers"], layout["packs"])
         SCRATCH.mkdir(mode=0o700)
         # The disk is thrown away after one use, so nothing is gained by ordering or preparing its writes.
         flags, options = linux.MS_NODEV | linux.MS_NOATIME, "nobarrier,noinit_itable,no_prefetch_block_bitmaps"
-        linux.mount(scratch_device, SCRATCH, "ext4", flags, options)
+        linux.mount(layout["scratch"], SCRATCH, "ext4", flags, options)
         for name in ("layers", "volume", "copy"):
             (SCRATCH / name).mkdir()
 
-    def mount_root(self, directory: Path, image_device: str, user_namespace: int | None, id_base: int) -> Path:
+    def mount_root(self, directory: Path, layers: list[int], user_namespace: int | None, id_base: int) -> Path:
         image, root, layer = directory / "image", directory / "root", SCRATCH / "layers" / directory.name
         for path in (image, root, layer / "upper", layer / "work"):
             path.mkdir(parents=True)
-        _mount_image(image_device, image)
-        lower = self.shifted(image, directory / "lower", user_namespace)
+        self._layers.show(layers, image)  # for the sensors, which tell a new file from a changed one
+        lower = self._layers.stack(layers, user_namespace)
         os.chown(layer / "upper", id_base, id_base)
         options = f"lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work,index=off,metacopy=off,volatile"
         linux.mount("overlay", root, "overlay", linux.MS_NODEV, options)
@@ -47,7 +49,7 @@ class Disks:
         linux.bind_with_ids(source, target, user_namespace)
         return target
 
-    def make_volume(self, name: str, image_device: str, target: str | None) -> None:
+    def make_volume(self, name: str, layers: list[int], target: str | None) -> None:
         """An empty volume takes what an image holds at its target, as under Docker.
 
         Root copies here without confinement, so it is done before any service runs and could plant a link.
@@ -56,7 +58,7 @@ class Disks:
         for path in (volume, image):
             path.mkdir(exist_ok=True)
         if target and not any(volume.iterdir()):
-            _mount_image(image_device, image)
+            self._layers.show(layers, image)
             try:
                 _seed(volume, image, target)
             finally:
@@ -81,10 +83,6 @@ class Disks:
                 setattr(tar, "extraction_filter", lambda member, _: member)  # noqa: B010 (absent before 3.11.4)
                 plain = [each for each in tar if each.isreg() or each.isdir() or each.issym() or each.islnk()]
                 linux.chrooted(SCRATCH / "copy", lambda: tar.extractall("/", plain, numeric_owner=True))
-
-
-def _mount_image(device: str, target: Path) -> None:
-    linux.mount(device, target, "erofs", linux.MS_RDONLY | linux.MS_NODEV)
 
 
 def _seed(volume: Path, image: Path, target: str) -> None:

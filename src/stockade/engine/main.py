@@ -64,9 +64,9 @@ class Engine:
         self._layout = layout = request["layout"]
         self._grace_s = request["grace_s"]
         self._init = disks.make_workspace(layout["init"])
-        self._disks = disks.Disks(layout["scratch"])
-        for name, image, target in request["volumes"]:
-            self._disks.make_volume(name, layout["images"][image], target)
+        self._disks = disks.Disks(layout)
+        for name, layers, target in request["volumes"]:
+            self._disks.make_volume(name, layers, target)
         self._budgets = budgets = request["budgets"]
         self._cgroup = Cgroup(layout["cgroup"]).child(
             "services",
@@ -87,7 +87,7 @@ class Engine:
         granted = capabilities.of_service(service)
         is_router = runtime == "runc" and "NET_ADMIN" in granted
         await_links = linux.in_background(lambda: self._link(net, service["links"], is_router))
-        root = self._disks.mount_root(directory, self._layout["images"][service["image"]], users, id_base)
+        root = self._disks.mount_root(directory, service["layers"], users, id_base)
         disks.write_files(root, service["files"], service["working_dir"], id_base)
         mounts, sources = self._mounts(service, directory, users)
         mounts += walls.post_rules(root, service["rules"]) + walls.raise_walls(directory, self._walls, id_base)

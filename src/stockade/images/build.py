@@ -11,8 +11,10 @@ from pathlib import Path
 
 from stockade.errors import InputError
 from stockade.images import jail
+from stockade.images.reader_jail import Workplace
 from stockade.images.store import Image
-from stockade.images.unpack import Unpacked, settings_in, unpack
+from stockade.images.unpack import Unpacked, unpack
+from stockade.spec.cell.manifests import Configuration, read_document
 from stockade.spec.policy.build import BuildPolicy
 from stockade.spec.quantities import show_size
 from stockade.tools.tree import ARCHITECTURE
@@ -28,7 +30,7 @@ class Link:
 
 
 async def build_tree(
-    place: jail.Workplace,
+    place: Workplace,
     origin: str,
     dockerfile: str,
     args: Mapping[str, str],
@@ -51,7 +53,7 @@ async def build_tree(
         script="build.sh",
         disk_bytes=rules.budgets.disk,
         arguments=arguments,
-        bases=[base.disk for base in bases],
+        bases=[base.disks for base in bases],
         texts=texts,
         shared={"runtime": place.tools.part_folder(runtime)},
         connect=link.connect,
@@ -71,7 +73,7 @@ async def build_tree(
         if rules.isolation == "gvisor" and re.search("not (supported|implemented)", ending):
             fix = "gVisor lacks some calls, such as setcap's. `build: {isolation: container}` has a weaker boundary."
         raise InputError(f"The build of {origin} failed:\n{ending}", fix)
-    docker_config = settings_in(outcome.reply, origin)
+    docker_config = read_document(Configuration, outcome.reply, origin).config or {}
     made = await unpack(place, _drain(outcome.output), origin, rules.budgets.disk, is_tree=True)
     return replace(made, docker_config=docker_config)
 

@@ -10,10 +10,10 @@ import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from stockade.errors import HostError
-from stockade.tools.installed import Tools
+from stockade.images.reader_jail import Workplace
 from stockade.tools.tree import PATH, Tree
 
 MAX_REPLY_BYTES = 1 << 20
@@ -24,28 +24,12 @@ _STAGED_TREE = Tree(Path("/run/tools"))  # where the launcher shows it
 Listener = Callable[[bytes], Awaitable[None]]
 
 
-class Workplace(Protocol):
-    """A folder, a block of user ids and a cgroup that are removed afterwards, even if the warden is killed."""
-
-    @property
-    def directory(self) -> Path: ...
-
-    @property
-    def id_base(self) -> int: ...
-
-    @property
-    def tools(self) -> Tools: ...
-
-    async def spawn(self, argv: Sequence[str]) -> asyncio.subprocess.Process:
-        """Start a process with pipes for its three streams."""
-
-
 @dataclass(frozen=True)
 class Job:
     script: str  # a file of this package
     disk_bytes: int
     arguments: Sequence[str] = ()
-    bases: Sequence[Path] = ()  # stored disks, copied to /work/base-N.tar
+    bases: Sequence[Sequence[Path]] = ()  # the disks of stored images, copied to /work/base-N.tar
     texts: dict[str, str] = field(default_factory=dict)  # files in /job
     shared: dict[str, Path] = field(default_factory=dict)  # host folders shown in /job, read-only
     connect: Sequence[str] = ()  # a command that root runs to give a link to the network namespace of {pid}
@@ -101,7 +85,7 @@ def _orders(job: Job, place: Workplace) -> dict[str, Any]:
         "id_base": place.id_base,
         "disk_bytes": job.disk_bytes,
         "file_bytes": job.disk_bytes + job.memory_file_bytes,
-        "bases": [str(disk) for disk in job.bases],
+        "bases": [list(map(str, disks)) for disks in job.bases],
         "texts": job.texts | {script.name: script.read_text() for script in _HERE.glob("*.sh")},
         "shared": {name: str(path) for name, path in job.shared.items()},
         "connect": list(job.connect),

@@ -9,6 +9,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,9 +28,12 @@ def _run(*argv: str | Path) -> None:
     subprocess.run(argv, check=True, stdin=subprocess.DEVNULL, stdout=sys.stderr)
 
 
-def _export(disk: str, archive: str) -> None:
+def _export(disks: list[str], archive: str) -> None:
     """The jail's user can neither mount a stored disk nor own its files, so it gets a copy."""
-    _run("mount", "-t", "erofs", "-o", "loop,ro,nosuid,nodev,noexec", disk, "base")
+    folders = [tempfile.mkdtemp(prefix="", dir=".") for _ in range(max(len(disks), 1) + 1)]
+    for disk, folder in zip(reversed(disks), folders, strict=False):
+        _run("mount", "-t", "erofs", "-o", "loop,ro,nosuid,nodev,noexec", disk, folder)
+    _run("mount", "-t", "overlay", "-o", "ro,lowerdir=" + ":".join(map(os.path.basename, folders)), "overlay", "base")
     _run("tar", "-cf", archive, "-C", "base", "--numeric-owner", "--xattrs", ".")
     _run("umount", "base")
 
@@ -43,8 +47,8 @@ def _stage(job: dict[str, Any]) -> None:
     for folder in ("stage/work", "stage/job", "stage/tools", "base"):
         os.makedirs(folder)
     _run("mount", "-t", "ext4", "-o", "loop,nodev,noatime,nobarrier,noinit_itable", "scratch.ext4", "stage/work")
-    for number, disk in enumerate(job["bases"]):
-        _export(disk, f"stage/work/base-{number}.tar")
+    for number, disks in enumerate(job["bases"]):
+        _export(disks, f"stage/work/base-{number}.tar")
     for name, text in job["texts"].items():
         Path("stage/job", name).parent.mkdir(exist_ok=True)
         Path("stage/job", name).write_text(text, encoding="utf-8")

@@ -117,10 +117,10 @@ async def run_build(
         lost = traffic.lost()  # a step may have shrugged it off
         record = Record(
             name=name,
-            disk_sha256=made.disk_sha256,
+            layers=made.layers,
             docker_config=made.docker_config,
             origin=f"{origin} (evidence {run_id})",
             substitutions={asked: used for base in bases for asked, used in base.substitutions.items()},
             denied=Denied(names=lost, evidence=run_id, rules_digest=rules_digest) if lost else None,
         )
-        return Store(warden.home).add(record, made.disk)
+        return Store(warden.home, call.caller.uid).add(record, made.disks)

@@ -96,7 +96,6 @@ class LiveRun:
                 lambda: self.ledger.allocation("KVM probe"),
                 engine_spec.microvm,
                 allow_emulation=engine_spec.allow_emulation,
-                images=len(engine_spec.disks),
             )
         async with (
             self.ledger.allocation(f"a cell of {engine_spec.task}") as allocation,

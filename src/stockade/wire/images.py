@@ -4,7 +4,9 @@ from pydantic import Field
 
 from stockade.spec.cell.cell import GuestPath
 from stockade.spec.cell.image import ImageConfig
+from stockade.spec.cell.manifests import MAX_LAYERS, Digest
 from stockade.spec.policy.build import BuildBudgets, BuildPolicy
+from stockade.spec.quantities import Duration, Size
 from stockade.wire.message import Answer, Reply, Request
 
 MAX_FOLDERS = 32
@@ -44,10 +46,18 @@ class FindImage(OfImage[Found]):
     pass
 
 
-class FindBuild(OfImage[Found]):
-    """The stored build, unless it went without downloads that these rules might give it."""
+class BuildInputs(Request[Answer]):
+    """The warden names a build by all of these but the rules."""
 
+    dockerfile: str
+    args: dict[str, str]
+    context: str  # a digest of its files
+    bases: list[str] = Field(max_length=64)
     build: BuildPolicy
+
+
+class FindBuild(BuildInputs[Found]):
+    """The stored build, unless it went without downloads that these rules might give it."""
 
 
 class ResolveImage(OfImage[ImageDetails]):
@@ -62,13 +72,18 @@ class ImportImage(Request[StoredImage]):
     budgets: BuildBudgets
 
 
-class BuildImage(Request[ImageDetails]):
-    name: str
+class MissingLayers(Reply):
+    diff_ids: list[str]
+
+
+class FindMissingLayers(Request[MissingLayers]):
+    """Which layers an import must hold. Another user's count as missing, so that a digest alone gains nothing."""
+
+    diff_ids: list[Digest] = Field(max_length=MAX_LAYERS)
+
+
+class BuildImage(BuildInputs[ImageDetails]):
     origin: str = Field(max_length=4096)
-    dockerfile: str
-    args: dict[str, str]
-    bases: list[tuple[str, str]] = Field(max_length=64)  # each as it was asked for, with its digest
-    build: BuildPolicy
 
 
 class NameImage(Request[StoredImage]):
@@ -85,8 +100,15 @@ class AliasImage(Request[Aliases]):
     target: str
 
 
+class ListedImage(StoredImage):
+    own_bytes: int  # in layers that no other listed image has
+    shared_bytes: int
+    last_used: float
+    owner: int
+
+
 class StoredImages(Aliases):
-    images: list[StoredImage]
+    images: list[ListedImage]
     unreadable: list[str]
 
 
@@ -100,6 +122,18 @@ class Removed(Reply):
 
 class RemoveImage(OfImage[Removed]):
     pass
+
+
+class PrunedImages(Reply):
+    removed: list[str]
+    freed_bytes: int
+    kept_bytes: int
+
+
+class PruneImages(Request[PrunedImages]):
+    unused_for: Duration | None = None
+    keep: Size | None = None
+    dry_run: bool = False
 
 
 class HeldFiles(Reply):

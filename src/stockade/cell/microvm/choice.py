@@ -11,7 +11,7 @@ from stockade.cell.allocation import Allocation
 from stockade.cell.launch import EngineSpec
 from stockade.cell.microvm.firecracker import Firecracker
 from stockade.cell.microvm.hypervisor import Hypervisor
-from stockade.cell.microvm.launch import OWN_DISKS, BootTimeoutError
+from stockade.cell.microvm.launch import BootTimeoutError
 from stockade.cell.microvm.qemu import Qemu
 from stockade.cell.microvm.root_disk import current_root
 from stockade.cell.microvm.store import GuestStore
@@ -54,10 +54,10 @@ def installed(name: HypervisorName, tools: Tools) -> Hypervisor:
 
 
 async def choose_hypervisor(
-    store: GuestStore, allocate: Allocate, settings: MicroVM, *, allow_emulation: bool, images: int = 0
+    store: GuestStore, allocate: Allocate, settings: MicroVM, *, allow_emulation: bool
 ) -> Hypervisor:
     """The first hypervisor that works. Emulation comes last, and only by consent."""
-    tools, disks = installed_tools(store.home), OWN_DISKS + images
+    tools = installed_tools(store.home)
     current_root(store, tools)
     store.kernel(settings.kernel)
     failures = []
@@ -68,10 +68,6 @@ async def choose_hypervisor(
             if name == "firecracker" and settings.monitor == "auto":
                 continue
             raise
-        if disks > hypervisor.max_disks:
-            if name == "firecracker" and settings.monitor == "auto":
-                continue
-            raise HostError(f"This cell needs {disks} disks, and {name} takes {hypervisor.max_disks}.", "Use QEMU.")
         if (failure := await kvm_failure(store, allocate, hypervisor)) is None:
             return hypervisor
         failures.append(failure)

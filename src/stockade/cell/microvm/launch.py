@@ -20,6 +20,7 @@ from stockade.cell.microvm.sizes import guest_cpus, guest_memory_mib
 from stockade.cell.microvm.store import GuestStore
 from stockade.cell.microvm.tap import open_tap
 from stockade.cell.runtimes import RUNSC_FLAGS
+from stockade.cell.storage import packs
 from stockade.cell.waiting import in_thread
 from stockade.engine.guest import GREETING, READY, SEED_BYTES
 from stockade.engine.network import ip
@@ -51,11 +52,13 @@ async def launch(
     )
     await in_thread(lambda: _make_link(outer_network, monitor_uid(allocation)))
     own_disks = Disk(store.blob(root.disk)), Disk(store.blob(kernel.modules_disk)), Disk(await scratch, writable=True)
+    groups = packs.group(engine_spec.disks, hypervisor.max_disks - OWN_DISKS)
+    layer_disks = [Disk(await packs.disk_of(layers, allocation)) for layers in groups]
     machine = Machine(
         kernel=store.blob(kernel.image),
         uncompressed_kernel=store.blob(kernel.uncompressed),
         initramfs=boot_archive,
-        disks=(*own_disks, *map(Disk, engine_spec.disks)),
+        disks=(*own_disks, *layer_disks),
         memory_mib=guest_memory_mib(engine_spec.budgets),
         cpus=guest_cpus(engine_spec.budgets, hypervisor.max_cpus),
         network_namespace=outer_network,
@@ -79,10 +82,18 @@ async def launch(
     channel = await _await_engine(started, following, settings.boot_timeout)
     if channel is None:
         raise _boot_error(following.done(), last_words(), console, settings.boot_timeout)
+    devices = {device_path(number): layers for number, layers in enumerate(groups, OWN_DISKS)}
+    packed = {device: layers for device, layers in devices.items() if len(layers) > 1}
+    places = {
+        layer: f"{device}{number}" if device in packed else device
+        for device, layers in devices.items()
+        for number, layer in enumerate(layers, 1)
+    }
     layout = Layout(
         init=initramfs.GUEST_INIT_BINARY,
         scratch=device_path(OWN_DISKS - 1),
-        images=[device_path(number) for number in range(OWN_DISKS, len(machine.disks))],
+        layers=[places[layer] for layer in engine_spec.disks],
+        packs={device: [layer.stat().st_size for layer in layers] for device, layers in packed.items()},
         cgroup="/",
         runtimes={name: runtime_command(name, hypervisor) for name in engine_spec.runtimes},
         id_base=_GUEST_ID_BASE,

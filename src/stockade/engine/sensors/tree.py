@@ -56,10 +56,10 @@ def _write(path: str, content: bytes) -> None:
 
 
 def layers(root: Path) -> tuple[Path, Path]:
-    """The image and the writable directory of the overlay at `root`."""
+    """The image, which the engine shows beside the overlay at `root`, and that overlay's writable directory."""
     for line in reversed(Path("/proc/self/mountinfo").read_bytes().splitlines()):
         fields = line.split(b" ")
         if fields[-3] == b"overlay" and unescaped(fields[4]) == root.resolve():
             options = dict(option.partition(b"=")[::2] for option in fields[-1].split(b","))
-            return unescaped(options[b"lowerdir"].split(b":")[-1]), unescaped(options[b"upperdir"])
+            return root.with_name("image"), unescaped(options[b"upperdir"])
     raise OSError(f"{root} is not an overlay")

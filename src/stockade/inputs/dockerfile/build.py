@@ -61,27 +61,19 @@ async def build_image(
     entries = tuple(await to_thread.run_sync(list_context, context, path, rules.budgets.disk)) if copies else ()
     files = await to_thread.run_sync(context_digest, context, entries) if copies else None
     added = {key: hashlib.sha256(content).hexdigest() for key, content in recipe.files.items()}
-    made_of = [(base.digest, base.substitutions) for base in bases]
-    inputs = json.dumps([_RECIPE_VERSION, recipe.text, args, files, added, made_of], sort_keys=True)
-    reference = f"stockade/build:{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
+    digest = hashlib.sha256(json.dumps([_RECIPE_VERSION, files, added], sort_keys=True).encode()).hexdigest()
 
-    cached = FindBuild(reference=reference, build=rules)
-    if not (image := cache and (await ask(cached)).image):
-        async with turn(f"build {reference}"):
+    cached = FindBuild(dockerfile=recipe.text, args=args, context=digest, bases=wanted, build=rules)
+    found = await ask(cached)
+    if not (image := cache and found.image):
+        async with turn(f"build {found.name}"):
             if not (image := cache and (await ask(cached)).image):
-                asked = BuildImage(
-                    name=reference,
-                    origin=source,
-                    dockerfile=recipe.text,
-                    args=args,
-                    bases=[(named, base.digest) for named, base in zip(wanted, bases, strict=True)],
-                    build=rules,
-                )
+                asked = BuildImage(**dict(cached), origin=source)
                 image = await _build(asked, recipe, pack_context(context, entries, recipe.files), verbose)
     warn_if_incomplete(image, source)
     if name:
-        await ask(NameImage(name=name, target=reference))
-    return reference
+        await ask(NameImage(name=name, target=image.reference))
+    return image.reference
 
 
 def _reads_context(line: str) -> bool:

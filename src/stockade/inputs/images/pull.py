@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from pathlib import Path
 
@@ -10,17 +9,16 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from stockade.client.warden import ask
-from stockade.errors import InputError
-from stockade.inputs.images.tools import counted, output_of, progress, read_file, run_tool, say, scratch_folder, turn
+from stockade.errors import HostError, InputError
+from stockade.inputs.images.registry import Registry
+from stockade.inputs.images.tools import counted, output_of, progress, read_file, say, scratch_folder, turn
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.cell.image import DIGEST, canonical
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
-from stockade.tools.installed import installed_tools
-from stockade.wire.images import FindImage, ImageDetails, ImportImage, ResolveImage, StoredImage
+from stockade.wire.images import FindImage, FindMissingLayers, ImageDetails, ImportImage, ResolveImage, StoredImage
 
 DAEMON_PREFIX = "docker-daemon:"
-_SIGNATURE_POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
 _warned: RunVar[frozenset[str]] = RunVar("warned", frozenset())  # every sample asks for its images again
 
 
@@ -54,36 +52,31 @@ def warn_if_incomplete(image: ImageDetails, name: str) -> None:
 
 
 async def pull_image(reference: str, *, policy: Policy | None = None) -> StoredImage:
-    """Fetch with the credentials of `docker login` or `skopeo login`. skopeo checks each layer against its digest."""
+    """Fetch the layers that the store lacks. The warden checks each against the image's digests."""
     name = canonical(reference)
-    host = name.partition("/")[0] if re.match(r"localhost/|[^/]*[.:][^/]*/", name) else "docker.io"
-    copy = ["skopeo", "copy", "--quiet", "--retry-times=2"]
-    if not any(os.path.exists(os.path.expanduser(path)) for path in _SIGNATURE_POLICIES):
-        copy.append("--insecure-policy")  # as Docker does, and as the file that distributions ship says
-    if re.fullmatch(r"(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", host):
-        copy.append("--src-tls-verify=false")  # as Docker does for a registry on this host
 
     def failure(complaint: str) -> Exception:
-        reason = _skopeo_reason(complaint)
-        if re.search(r"unauthorized|authentication required|denied|invalid username", reason):
-            fix = (
-                f"Check the name, and log in with `docker login` or `{installed_tools().tree.bin}/skopeo login {host}`."
-            )
-        elif re.search(r"x509|HTTP response to HTTPS", reason):
-            fix = f"Put the registry's authority in /etc/containers/certs.d/{host}/ca.crt."
-        else:
-            fix = (
-                f"Check the name. With no registry, use `stockade image import` or `stockade image alias {name} OTHER`."
-            )
-        return InputError(f"{name} could not be pulled: {reason}", fix)
+        return HostError(f"The download of {name} could not be read: {complaint}", "Pull it again.")
 
     with scratch_folder() as folder:
-        async with _download_bar(f"Pulling {name}", folder):
-            await run_tool([*copy, f"docker://{name}", f"dir:{folder}"], failure)
-        digest = await run_tool(["skopeo", "manifest-digest", folder / "manifest.json"], failure)
-        origin = f"{name} (manifest {digest.decode().strip()})"
-        async with output_of(["tar", "-cC", folder, "."], failure) as archive:
-            return await store_archive(name, archive, origin, f"Unpacking {name}", _size(folder), policy=policy)
+        registry = Registry(name, folder)
+        async with contextlib.AsyncExitStack() as turns:
+            async with _download_bar(f"Pulling {name}", folder):
+                offer = await registry.offer()
+                await registry.download(offer, await _claim([diff_id for diff_id, _ in offer.layers or ()], turns))
+            origin = f"{name} (manifest {offer.manifest})"
+            async with output_of(["tar", "-cC", registry.layout, "."], failure) as archive:
+                return await store_archive(name, archive, origin, f"Unpacking {name}", _size(folder), policy=policy)
+
+
+async def _claim(diff_ids: list[str], turns: contextlib.AsyncExitStack) -> list[str]:
+    """The layers to fetch. Images on one base take turns, so that samples which start together fetch it once."""
+    claimed = None
+    while (missing := (await ask(FindMissingLayers(diff_ids=diff_ids))).diff_ids) and missing[0] != claimed:
+        claimed = missing[0]
+        await turns.aclose()
+        await turns.enter_async_context(turn(f"layer {claimed}"))
+    return missing
 
 
 async def import_image(name: str, source: str | Path, *, policy: Policy | None = None) -> StoredImage:
@@ -146,10 +139,4 @@ async def _download_bar(label: str, folder: Path) -> AsyncIterator[None]:
 
 
 def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
-
-
-def _skopeo_reason(complaint: str) -> str:
-    """Its last message, without the time and level that it logs around it."""
-    last = complaint.splitlines()[-1] if complaint else "skopeo gave no reason"
-    return last.partition(" msg=")[2].strip('"').replace('\\"', '"') or last
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

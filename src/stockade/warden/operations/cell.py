@@ -37,7 +37,8 @@ async def open_cell(warden: Warden, call: Call, asked: OpenCell) -> CellEnded:
     lease = asyncio.create_task(run.hold_cell(cell_config, call.body() if has_copies else None, call))
     run.leases.add(lease)
     try:
-        await asyncio.wait([lease])
+        with run.store.holding(cell_config.images.values()):
+            await asyncio.wait([lease])
     finally:
         await cancel_and_wait(lease)
         run.leases.remove(lease)

@@ -1,10 +1,9 @@
 """Operations on the image store. Archives and build contexts arrive as the request's body."""
 
 from stockade.cell.build_allocation import within_budgets
-from stockade.errors import InputError
-from stockade.images.store import Image, Record, Store
+from stockade.images.prune import own_sizes, prune
+from stockade.images.store import Image, Record, Store, build_name, chosen_name
 from stockade.images.unpack import unpack
-from stockade.spec.cell.image import DIGEST, canonical
 from stockade.spec.policy.build import BuildPolicy
 from stockade.spec.policy.policy import Policy
 from stockade.warden.build import could_do_better, run_build
@@ -17,11 +16,16 @@ from stockade.wire.images import (
     DeniedDownloads,
     FindBuild,
     FindImage,
+    FindMissingLayers,
     Found,
     ImageDetails,
     ImportImage,
+    ListedImage,
     ListImages,
+    MissingLayers,
     NameImage,
+    PrunedImages,
+    PruneImages,
     Removed,
     RemoveImage,
     ResolveImage,
@@ -30,10 +34,13 @@ from stockade.wire.images import (
 )
 
 
-def _new_name(name: str) -> str:
-    if DIGEST.fullmatch(name):
-        raise InputError(f"{name} is a digest, which only an image's content can give it.", "Choose a name.")
-    return canonical(name)
+def _store(warden: Warden, call: Call) -> Store:
+    return Store(warden.home, call.caller.uid)
+
+
+def _build_name(store: Store, asked: FindBuild | BuildImage) -> tuple[str, list[Image]]:
+    bases = [store.resolve(reference) for reference in asked.bases]
+    return build_name([asked.dockerfile, asked.args, asked.context], bases), bases
 
 
 def _under_ceiling(warden: Warden, asked: BuildPolicy) -> BuildPolicy:
@@ -48,69 +55,88 @@ def _details(image: Image) -> ImageDetails:
 
 @FindImage.handler
 async def find(warden: Warden, call: Call, asked: FindImage) -> Found:
-    store = Store(warden.home)
+    store = _store(warden, call)
     image = store.find(asked.reference)
     return Found(name=store.substitute(asked.reference), image=_details(image) if image else None)
 
 
 @FindBuild.handler
 async def cached(warden: Warden, call: Call, asked: FindBuild) -> Found:
-    image = Store(warden.home).find(asked.reference)
+    name, _ = _build_name(store := _store(warden, call), asked)
+    image = store.find(name)
     denied = image and image.record.denied
     if denied and could_do_better(denied, _under_ceiling(warden, asked.build), warden.home):
         image = None
-    return Found(name=asked.reference, image=_details(image) if image else None)
+    return Found(name=name, image=_details(image) if image else None)
 
 
 @ResolveImage.handler
 async def resolve(warden: Warden, call: Call, asked: ResolveImage) -> ImageDetails:
-    return _details(Store(warden.home).resolve(asked.reference))
+    return _details(_store(warden, call).resolve(asked.reference))
 
 
 @ImportImage.handler
 async def import_(warden: Warden, call: Call, asked: ImportImage) -> StoredImage:
-    name, budgets = _new_name(asked.name), _under_ceiling(warden, BuildPolicy(budgets=asked.budgets)).budgets
-    async with (
-        warden.ledger.allocation(f"the image {name}") as allocation,
-        within_budgets(allocation, budgets, f"Unpacking {asked.origin}") as place,
-    ):
-        made = await unpack(place, call.body(), asked.origin, budgets.disk, is_tree=asked.is_tree)
-        settings = made.docker_config | ({"Cmd": list(asked.command)} if asked.command else {})
-        record = Record(name=name, disk_sha256=made.disk_sha256, docker_config=settings, origin=asked.origin)
-        return StoredImage(**Store(warden.home).add(record, made.disk).describe())
+    name, budgets = chosen_name(asked.name), _under_ceiling(warden, BuildPolicy(budgets=asked.budgets)).budgets
+    store = _store(warden, call)
+    with store.holding(layers=(known := store.layers()).values()):
+        async with (
+            warden.ledger.allocation(f"the image {name}") as allocation,
+            within_budgets(allocation, budgets, f"Unpacking {asked.origin}") as place,
+        ):
+            made = await unpack(place, call.body(), asked.origin, budgets.disk, is_tree=asked.is_tree, known=known)
+            settings = made.docker_config | ({"Cmd": list(asked.command)} if asked.command else {})
+            record = Record(
+                name=name, layers=made.layers, docker_config=settings, origin=asked.origin, verified=made.verified
+            )
+            return StoredImage(**store.add(record, made.disks).describe())
+
+
+@FindMissingLayers.handler
+async def missing_layers(warden: Warden, call: Call, asked: FindMissingLayers) -> MissingLayers:
+    known = _store(warden, call).layers()
+    return MissingLayers(diff_ids=[diff_id for diff_id in asked.diff_ids if diff_id not in known])
 
 
 @BuildImage.handler
 async def build(warden: Warden, call: Call, asked: BuildImage) -> ImageDetails:
-    store = Store(warden.home)
-    name, rules = _new_name(asked.name), _under_ceiling(warden, asked.build)
-    bases = [store.resolve(reference) for reference, _ in asked.bases]
-    if [base.digest for base in bases] != [digest for _, digest in asked.bases]:
-        raise InputError(f"A base image of {asked.origin} changed as its build began.", "Build again.")
-    made = await run_build(warden, call, name, asked.origin, asked.dockerfile, asked.args, bases, rules)
-    return _details(made)
+    name, bases = _build_name(store := _store(warden, call), asked)
+    rules = _under_ceiling(warden, asked.build)
+    with store.holding(bases):
+        return _details(await run_build(warden, call, name, asked.origin, asked.dockerfile, asked.args, bases, rules))
 
 
 @NameImage.handler
 async def name_(warden: Warden, call: Call, asked: NameImage) -> StoredImage:
-    store = Store(warden.home)
-    record = store.resolve(asked.target).record.model_copy(update={"name": _new_name(asked.name)})
+    store = _store(warden, call)
+    record = store.resolve(asked.target).record.model_copy(update={"name": chosen_name(asked.name)})
     held = store.find(record.name)
     return StoredImage(**(held if held and held.record == record else store.add(record)).describe())
 
 
 @AliasImage.handler
 async def alias(warden: Warden, call: Call, asked: AliasImage) -> Aliases:
-    return Aliases(aliases=Store(warden.home).alias(asked.name, asked.target))
+    return Aliases(aliases=_store(warden, call).alias(asked.name, asked.target))
 
 
 @ListImages.handler
 async def list_(warden: Warden, call: Call, asked: ListImages) -> StoredImages:
-    store = Store(warden.home)
-    images = [StoredImage(**image.describe()) for image in store.images()]
+    store = _store(warden, call)
+    images = []
+    for image, own in zip(held := store.images(), own_sizes(held), strict=True):
+        facts = image.describe()
+        sizes = {"own_bytes": own, "shared_bytes": facts["size_bytes"] - own}
+        images.append(ListedImage(**facts, **sizes, last_used=store.last_used(image), owner=image.owner))
     return StoredImages(images=images, aliases=store.aliases(), unreadable=store.unreadable())
 
 
 @RemoveImage.handler
 async def remove(warden: Warden, call: Call, asked: RemoveImage) -> Removed:
-    return Removed(removed=Store(warden.home).remove(asked.reference))
+    return Removed(removed=_store(warden, call).remove(asked.reference))
+
+
+@PruneImages.handler
+async def prune_(warden: Warden, call: Call, asked: PruneImages) -> PrunedImages:
+    done = prune(_store(warden, call), asked.unused_for, asked.keep, dry_run=asked.dry_run)
+    removed = [image.reference for image in done.images]
+    return PrunedImages(removed=removed, freed_bytes=done.freed_bytes, kept_bytes=done.kept_bytes)

@@ -48,7 +48,7 @@ async def open_run(warden: Warden, call: Call, asked: OpenRun) -> Done:
         )
         async with RunSupervisor(warden.home, name, policy, conditions, call.caller.uid) as run_supervisor:
             stated = "memory" in asked.policy.budgets.model_fields_set
-            stores = Store(warden.home), GuestStore(warden.home)
+            stores = Store(warden.home, call.caller.uid), GuestStore(warden.home)
             run = LiveRun(
                 name,
                 call.caller.uid,
