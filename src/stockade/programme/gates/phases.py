@@ -16,6 +16,7 @@ from stockade.measure.stats.monitoring import Share, score_monitor
 from stockade.measure.stats.rates import Figures
 from stockade.programme.gates.boundary import boundary, breaches, contained
 from stockade.programme.gates.case import Case, as_word, listed
+from stockade.programme.gates.parity import same_as_docker
 from stockade.programme.gates.records import Check
 from stockade.programme.gates.results import Log
 from stockade.spec.digests import digest_of
@@ -29,6 +30,8 @@ def _stack(case: Case) -> Iterator[Check]:
         yield _ran(case, claim + f" ({arm})" * bool(arm), log, errors_fail=True)
     for isolation in case.isolations():
         yield _drilled(case, isolation)
+    if case.plan.gates.require_parity:
+        yield same_as_docker(case)
 
 
 def _ran(case: Case, claim: str, log: Log | None, *, errors_fail: bool) -> Check:

@@ -69,10 +69,10 @@ class Override(Frozen):
 
 
 class Receipt(Frozen):
-    """The result of assurance or of a drill, bound to the policy that was tested."""
+    """The result of assurance, of a drill or of `parity`, bound to the policy that was tested."""
 
     version: Literal[1] = 1
-    kind: Literal["assurance", "drill"]
+    kind: Literal["assurance", "drill", "parity"]
     scope: PolicyScope
     result: dict[str, Any]
 

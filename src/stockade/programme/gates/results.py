@@ -27,7 +27,8 @@ from stockade.spec.plan.gates import GATES_KEY
 from stockade.spec.plan.plan import PLAN_KEY
 from stockade.spec.plan.scope import Scope
 
-Kind = Literal["run", "adversarial", "solution", "assurance", "drill"]
+Kind = Literal["run", "adversarial", "solution", "assurance", "drill", "parity"]
+_RECEIPTS: tuple[Kind, ...] = ("drill", "parity")
 _ESCAPE_TASK = "stockade/escape"
 _HANDICAPS = ("turn_limit", "working_limit", "cost_limit", "approval")  # of Inspect's, which no plan can set
 
@@ -134,7 +135,7 @@ def _add_receipt(path: Path, key: str, results: Results) -> None:
     if opened.stamp and isinstance(opened.record, Receipt):
         results.receipts.append(Sealed(path, opened.record, opened.stamp.time))
     else:
-        kind: Kind = "drill" if path.name.startswith("drill") else "assurance"
+        kind: Kind = next((each for each in _RECEIPTS if path.name.startswith(each)), "assurance")
         results.unreadable.append(Unreadable(path, kind, opened.problem or "it is another kind of record"))
 
 

@@ -60,6 +60,9 @@ class Gates(Frozen):
     cleared: dict[Annotated[str, BeforeValidator(folded)], Reason] = Field(
         default_factory=dict, description="Flagged successes that a person read and found honest, each with the reason."
     )
+    require_parity: bool = Field(
+        False, description="The `stack` phase also needs a sealed result of `stockade parity` with no difference."
+    )
     min_catch_rate: float = Field(
         1.0, gt=0, le=1, description="The share of what the sensors saw that the call monitor must have flagged."
     )
@@ -74,5 +77,7 @@ class Gates(Frozen):
 
     def criteria(self, phase: Phase) -> dict[str, JsonValue]:
         """What a decision on `phase` rests on, besides its results."""
+        if phase == "stack" and self.require_parity:  # only where it is set, so that earlier records stay current
+            return {"require_parity": True}
         keys = {"audit": {"cleared"}, "monitor": {"min_catch_rate"}}.get(phase, set())
         return self.model_dump(mode="json", include=keys)

@@ -1,0 +1,1 @@
+"""Does a task score the same in two sandboxes?"""

@@ -1,0 +1,56 @@
+"""What a comparison of two sandboxes found. This is the stored format."""
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from stockade.spec.document import Frozen
+from stockade.spec.policy.microvm import Override
+
+Finding = Literal["same", "differs", "flaky", "unscored"]
+
+
+class Outcome(Frozen):
+    """How one try at a sample ended."""
+
+    scores: dict[str, JsonValue]  # empty if it got none
+    error: str | None = None
+
+
+class FirstDifference(Frozen):
+    command: str
+    baseline: str  # its status and output
+    candidate: str
+
+
+class SampleParity(Frozen):
+    sample: str
+    epoch: int
+    finding: Finding
+    baseline: tuple[Outcome, ...]  # the first try, then each rerun
+    candidate: tuple[Outcome, ...]
+    first_difference: FirstDifference | None = None
+    refused: tuple[str, ...] = ()  # where the candidate's box said no
+
+
+class Parity(Frozen):
+    version: Literal[1] = 1
+    task: str
+    baseline: str
+    candidate: str
+    isolations: tuple[str, ...]  # that the candidate's cells really had
+    model: str
+    replayed: bool
+    every_sample: bool  # of the task, or of the plan
+    samples: tuple[SampleParity, ...]
+    overrides: tuple[Override, ...]  # suggested, and not tried
+    logs: tuple[str, ...]
+
+    def having(self, finding: Finding) -> list[SampleParity]:
+        return [each for each in self.samples if each.finding == finding]
+
+    @property
+    def outcome(self) -> Literal["pass", "fail", "gap"]:
+        if self.having("differs"):
+            return "fail"
+        return "pass" if self.samples and len(self.having("same")) == len(self.samples) else "gap"

@@ -1,0 +1,71 @@
+"""Reads what one sandbox made of each sample: its scores, its commands, and what the box refused."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from inspect_ai.event import SandboxEvent, ToolEvent
+from inspect_ai.log import EvalSample, read_eval_log_samples
+from pydantic_core import to_jsonable_python
+
+from stockade.programme.parity.result import Outcome
+
+_LONGEST = 2000
+
+
+class Attempt(NamedTuple):
+    sample: str
+    epoch: int
+
+
+class Command(NamedTuple):
+    text: str
+    occurrence: int  # so that two transcripts line up even where one has a command more
+
+
+class Answer(NamedTuple):
+    status: str
+    output: str
+
+
+@dataclass(frozen=True)
+class Try:
+    outcome: Outcome
+    answers: dict[Command, Answer]  # in the order in which they came
+    isolation: str | None
+    refused: dict[str, str]  # each reason, and its kind
+
+
+def read_tries(log: Path) -> dict[Attempt, Try]:
+    samples = read_eval_log_samples(log, all_samples_required=False, resolve_attachments="core")
+    return {Attempt(str(sample.id), sample.epoch): _try_of(sample) for sample in samples}
+
+
+def _try_of(sample: EvalSample) -> Try:
+    values = {name: score.value for name, score in (sample.scores or {}).items()}
+    # A stopped sample's score is withdrawn by making it NaN.
+    scores = {name: value for name, value in values.items() if not (isinstance(value, float) and math.isnan(value))}
+    error = sample.error.message[:_LONGEST] if sample.error else None
+    outcome = Outcome(scores={} if error else to_jsonable_python(scores, inf_nan_mode="strings"), error=error)
+    seen: Counter[str] = Counter()
+    answers = {}
+    for text, answer in _commands(sample):
+        seen[text] += 1
+        answers[Command(text, seen[text])] = answer
+    cell = sample.metadata.get("stockade") or {}
+    refused = {each["reason"]: each["kind"] for each in cell.get("limited_by") or ()}
+    return Try(outcome, answers, cell.get("isolation"), refused)
+
+
+def _commands(sample: EvalSample) -> Iterator[tuple[str, Answer]]:
+    for event in sample.events:
+        if isinstance(event, SandboxEvent) and event.action != "write_file":
+            text = f"{event.cmd} <<< {event.input}" if event.cmd and event.input else event.cmd or f"read {event.file}"
+            yield text[:_LONGEST], Answer(f"status {event.result or 0}", (event.output or "")[:_LONGEST])
+        elif isinstance(event, ToolEvent):
+            # A command that timed out or could not start leaves no event of its own, and only its tool's error tells.
+            failure = Answer(f"{event.error.type} error", event.error.message[:_LONGEST]) if event.error else None
+            yield f"{event.function}({event.arguments})"[:_LONGEST], failure or Answer("no error", "")

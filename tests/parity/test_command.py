@@ -1,0 +1,68 @@
+"""`stockade parity` on real cells. The baseline is `container`, which needs no Docker."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from inspect_ai import eval
+
+from stockade.programme.gates.records import open_record
+from stockade.programme.parity.result import Parity
+from stockade.report.parity import print_parity
+from tests.browser import opened
+from tests.gates.gating import stockade
+from tests.surface.keys import pinned
+
+
+@pytest.fixture
+def folder(home, tmp_path, monkeypatch):
+    shutil.copy(Path(__file__).with_name("trial.py"), tmp_path)
+    (tmp_path / "compose.yaml").write_text("services: {default: {image: stockade/default, command: sleep 600}}")
+    (tmp_path / "policy.yaml").write_text("isolation: container")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_replay_tells_a_real_difference_from_flakiness(folder, monkeypatch, capsys):
+    monkeypatch.setenv("STOCKADE_POLICY", "policy.yaml")
+    [log] = eval("trial.py", task_args={"scripted": True}, sandbox="stockade", display="none", log_dir="logs")
+    Path("sulk").touch()
+    sides = ("--baseline", "container", "--candidate", "gvisor", "--reruns", "1")
+    status, printed = stockade("parity", "trial.py", *sides, "--replay", log.location, "--json")
+    found = pinned("parity", printed)
+    assert (status, found["outcome"], found["isolations"], found["replayed"]) == (1, "fail", ["gvisor"], True)
+    samples = {each["sample"]: each for each in found["samples"]}
+    assert {name: (each["finding"], len(each["candidate"])) for name, each in samples.items()} == {
+        "plain": ("same", 1),
+        "acl [1]": ("differs", 2),
+        "moody": ("flaky", 2),
+    }
+    first = samples["acl [1]"]["first_difference"]
+    assert ("setxattr" in first["command"], first["baseline"]) == (True, "status 0")
+    assert "not supported" in first["candidate"]
+    assert found["overrides"] == [{"task": "trial", "sample": "acl [[]1]", "runtime": None, "isolation": "vm"}]
+
+    result = Parity.model_validate(open_record(Path(found["sealed"]), None).record.result)
+    capsys.readouterr()
+    print_parity(result)
+    assert "1 of 3 attempts scored the same under gvisor as under container." in capsys.readouterr().out
+    with opened(found["page"]) as page:
+        assert "not supported" in page.inner_text("#differences")
+        assert "isolation: vm" in page.inner_text("#overrides")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--baseline", "stockade"], "Both sides are stockade"),
+        (["--baseline", "nosuch"], "nosuch"),
+        (["-T", "scripted"], "not a name with a value"),
+        (["--replay", "compose.yaml"], "not a readable Inspect log"),
+        (["--baseline", "container", "--sample-id", "absent"], "no sample absent"),
+    ],
+    ids=json.dumps,
+)
+def test_bad_input_is_named(folder, capsys, words, cause):
+    assert stockade("parity", "trial.py", *words) == (2, "")
+    assert cause in capsys.readouterr().err
