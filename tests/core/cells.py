@@ -1,6 +1,10 @@
 """What the suites that run on every isolation share."""
 
+import subprocess
+import sys
+
 MICROVMS = ("vm", "nested")
+STOCKADE = [sys.executable, "-m", "stockade"]
 
 
 def policy_for(isolation, **more):
@@ -15,3 +19,9 @@ async def output(cell, script, **options):
     result = await sh(cell, script, **options)
     assert result.returncode == 0, result
     return result.stdout.decode().strip()
+
+
+def stockade_says(*words):
+    done = subprocess.run([*STOCKADE, *words], capture_output=True, text=True, input="")
+    assert done.returncode == 0, done
+    return done.stdout

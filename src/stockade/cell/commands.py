@@ -1,8 +1,9 @@
-"""Commands and file transfers in a live cell. Their deadlines run here, outside every ring."""
+"""Commands, file transfers and connections in a live cell. Their deadlines run here, outside every ring."""
 
 import asyncio
 import errno
 import math
+import os
 from collections.abc import AsyncIterable, Callable
 
 from stockade.cell.cell import Cell
@@ -12,7 +13,7 @@ from stockade.cell.endings import number, service_ended, start_failure
 from stockade.cell.spool import Spool
 from stockade.cell.waiting import cancel_and_wait
 from stockade.engine.framing import Kind, Message
-from stockade.errors import CellDiedError, CommandTimeoutError, OutputLimitError
+from stockade.errors import CellDiedError, CommandTimeoutError, InputError, OutputLimitError
 from stockade.spec.quantities import show_size
 from stockade.wire.failures import GuestFileError
 
@@ -94,6 +95,21 @@ async def write_file(cell: Cell, request: Message, body: AsyncIterable[bytes], m
     except EngineRefusal as refusal:
         raise _file_error(request, refusal) from None
     _check_length(request, answer, sent)
+
+
+async def connect(cell: Cell, service: str, port: int, body: AsyncIterable[bytes], output: Output) -> None:
+    """The service's own addresses come before its loopback, where a server may trust its caller more."""
+    known = cell.cell_config.services.get(service)
+    links = cell.cell_config.addresses.links(known) if known else []
+    addresses = [*(link["addresses"][0].partition("/")[0] for link in links), "127.0.0.1", "::1"]
+    request = {"service": service, "user": "", "directory": "/", "arguments": [str(port), *addresses]}
+    try:
+        await _perform(cell, "connect", request, output, body, Deadline(cell.clock, math.inf))
+    except EngineRefusal as refusal:
+        if refusal.details.get("step") != "lost":
+            reason = os.strerror(number(refusal.details, "errno") or errno.EIO)
+            fix = f"`stockade logs {cell.id}` may say why nothing listens there."
+            raise InputError(f"Cannot connect to port {port} of `{service}`: {reason}.", fix) from None
 
 
 async def _perform(

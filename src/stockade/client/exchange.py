@@ -1,8 +1,9 @@
 """One request under way: its body going out, and its output, notes and reply coming back."""
 
+import contextlib
 import contextvars
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from typing import Generic
 
 import anyio
@@ -59,16 +60,23 @@ class Exchange(Generic[Answer]):
     def resize(self, size: WindowSize) -> None:
         self._send(Kind.NOTE, pack(size.model_dump()))
 
-    async def reply(self, on_data: OnBytes = None, on_stderr: OnBytes = None) -> Answer:
-        """Hand all output over, then give the reply."""
+    async def output(self) -> AsyncGenerator[tuple[Kind, bytes], None]:
+        """For a reader that may have to wait. The warden stays no more than a window ahead of it."""
         while self._unread or self._outcome is None:
             if not self._unread:
                 await self.changed()
                 continue
             kind, payload = self._unread.popleft()
-            if listener := on_data if kind is Kind.DATA else on_stderr:
-                listener(payload)
             self._grant(len(payload))
+            yield kind, payload
+
+    async def reply(self, on_data: OnBytes = None, on_stderr: OnBytes = None) -> Answer:
+        """Hand all output over, then give the reply."""
+        async with contextlib.aclosing(self.output()) as output:
+            async for kind, payload in output:
+                if listener := on_data if kind is Kind.DATA else on_stderr:
+                    listener(payload)
+        assert self._outcome is not None
         if isinstance(self._outcome, Exception):
             raise self._outcome
         return self._outcome

@@ -50,6 +50,10 @@ KINDS = {
     "command": Kind("chain", "service argv user cwd"),
     "command.read": Kind("chain", "service path"),
     "command.write": Kind("chain", "service path"),
+    # `stockade forward`. `bytes_out` left the cell.
+    "forward.open": Kind("chain", "service port uid pid"),
+    "forward.connect": Kind("chain", "service port uid"),
+    "forward.close": Kind("chain", "service port uid bytes_in bytes_out"),
     # What the harness reports.
     "harness.sample": Kind("chain", "model scaffold task sample epoch eval"),
     "harness.usage": Kind("speed", "tokens tool_calls"),

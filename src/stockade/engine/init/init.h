@@ -53,7 +53,8 @@ int assume(const struct account *account, int for_good);
 /* tree.c */
 void kill_descendants(pid_t spared);
 
-/* command.c, files.c */
+/* command.c, files.c, connect.c */
 void run_command(struct request *request, const struct account *account, int is_main);
 void read_file(const struct request *request);
 void write_file(const struct request *request);
+void relay_connection(const struct request *request);

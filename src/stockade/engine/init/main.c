@@ -29,6 +29,7 @@ static _Noreturn void work(const int descriptors[2], int signals, int is_main) {
   read_request(&request);
   find_account(request.user, &account);
   if (!strcmp(request.operation, "exec")) run_command(&request, &account, is_main);
+  else if (!strcmp(request.operation, "connect")) relay_connection(&request);
   else transfer(&request, &account);
   _exit(0);
 }

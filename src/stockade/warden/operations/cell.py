@@ -56,7 +56,7 @@ async def close(warden: Warden, call: Call, asked: CloseCell) -> Done:
 
 @Exec.handler
 async def execute(warden: Warden, call: Call, asked: Exec) -> Exited:
-    run, cell, service = _target(warden, call, asked)
+    run, cell, service = target(warden, call, asked)
     request = cell.cell_config.process(service, asked.user, asked.cwd, dict(asked.env)) | {"arguments": asked.command}
     if size := asked.terminal:
         request["terminal"] = size.model_dump()
@@ -82,7 +82,7 @@ async def execute(warden: Warden, call: Call, asked: Exec) -> Exited:
 
 @ReadFile.handler
 async def read(warden: Warden, call: Call, asked: ReadFile) -> Done:
-    run, cell, service = _target(warden, call, asked)
+    run, cell, service = target(warden, call, asked)
     await run.run_supervisor.before_command(cell, "command.read", {"service": service, "path": asked.path})
     await commands.read_file(cell, _file_request(cell, service, asked), asked.limit, call.send)
     run.run_supervisor.after_command(cell)
@@ -91,7 +91,7 @@ async def read(warden: Warden, call: Call, asked: ReadFile) -> Done:
 
 @WriteFile.handler
 async def write(warden: Warden, call: Call, asked: WriteFile) -> Done:
-    run, cell, service = _target(warden, call, asked)
+    run, cell, service = target(warden, call, asked)
     await run.run_supervisor.before_command(cell, "command.write", {"service": service, "path": asked.path})
     await commands.write_file(cell, _file_request(cell, service, asked), call.body(), asked.mode)
     return Done()
@@ -124,7 +124,7 @@ def _file_request(cell: Cell, service: str, asked: ReadFile | WriteFile) -> Mess
     return cell.cell_config.process(service, asked.user) | {"arguments": [asked.path], "environment": {}}
 
 
-def _target(warden: Warden, call: Call, asked: InService[Any]) -> tuple[LiveRun, Cell, str]:
+def target(warden: Warden, call: Call, asked: InService[Any]) -> tuple[LiveRun, Cell, str]:
     run, cell = warden.find_cell(asked.cell, call.caller)
     names = list(cell.cell_config.services)
     service = asked.service or names[0]
