@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
 
 from stockade.errors import InputError
 from stockade.spec.files import read_bytes
@@ -16,6 +17,7 @@ from stockade.spec.quantities import unquoted
 from stockade.spec.versions import NewerFormatError, is_newer
 
 MAX_DOCUMENT_VALUES, MAX_DOCUMENT_CHARACTERS = 200_000, 8_000_000
+_MOST_NAMED = 50
 # It comes with text that was copied from a web page, looks like a space, and is a letter to YAML.
 _NO_BREAK = "\xa0"
 _NO_BREAK_FIX = "Replace it with an ordinary space."
@@ -115,13 +117,27 @@ def parse(model: type[Model], data: object, source: object) -> Model:
         raise explain(model, error, source) from None
 
 
-def explain(model: type[BaseModel], error: ValidationError, source: object) -> InputError:
-    problems = error.errors()
+def explain(model: type[BaseModel], error: ValidationError, source: object, only: str | None = None) -> InputError:
+    """The first problem, or the first in the key `only`, and every unknown key."""
+    problems = [each for each in error.errors() if only is None or each["loc"][:1] == (only,)]
+    first = _explain_first(model, problems, source)
+    unknown = [f"`{_where(each):.80}`" for each in problems[1:] if each["type"] == "extra_forbidden"]
+    if not unknown or isinstance(first, NewerFormatError):
+        return first
+    more = f", and {len(unknown) - _MOST_NAMED} more" * (len(unknown) > _MOST_NAMED)
+    return InputError(f"{first.message} Other unknown keys: {', '.join(unknown[:_MOST_NAMED])}{more}.", first.fix)
+
+
+def _where(problem: ErrorDetails) -> str:
+    return ".".join(str(part) for part in problem["loc"])
+
+
+def _explain_first(model: type[BaseModel], problems: list[ErrorDetails], source: object) -> InputError:
     for problem in problems:  # whatever else is wrong follows from this
         if problem["type"] == "literal_error" and problem["loc"][-1:] == ("version",) and is_newer(problem["input"]):
             return NewerFormatError(source, problem["input"])
     problem = problems[0]
-    where = ".".join(str(part) for part in problem["loc"])
+    where = _where(problem)
     if _NO_BREAK in where or (isinstance(problem["input"], str) and _NO_BREAK in problem["input"]):
         return InputError(f"{source}: `{where}` holds a no-break space (U+00A0).", _NO_BREAK_FIX)
     if problem["type"] == "extra_forbidden":
@@ -140,12 +156,12 @@ def explain(model: type[BaseModel], error: ValidationError, source: object) -> I
 def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
     for part in location[:-1]:
         if field := model.model_fields.get(str(part)):
-            model = next(_models_in(field.annotation), model)
+            model = next(models_in(field.annotation), model)
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
-def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
+def models_in(annotation: object) -> Iterator[type[BaseModel]]:
     if typing.get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from _models_in(argument)
+        yield from models_in(argument)

@@ -14,6 +14,7 @@ from stockade.inputs.compose.builds import ImageBuild, read_build, suppliers
 from stockade.inputs.compose.isolations import Choice, possible_isolations
 from stockade.inputs.compose.services import Translator
 from stockade.inputs.compose.sources import Declared, HostFiles, Sources, located, read_env_file
+from stockade.inputs.compose.unsupported import Survey
 from stockade.inputs.compose.variables import Variables
 from stockade.spec.cell.cell import DEFAULT_IMAGE, MAX_SERVICES, CellSpec, Labels
 from stockade.spec.cell.image import canonical
@@ -60,8 +61,29 @@ def load(
         config = next((Path(name) for name in CONFIG_FILES if os.path.isfile(name)), None)
     directory = Path(os.path.realpath(config)).parent if isinstance(config, Path) else Path.cwd()
     source = str(config) if isinstance(config, Path) else "the task's sandbox configuration"
-    notices: list[str] = []
     files = HostFiles([directory, *_contexts_in_python(config)], policy.compose.paths)
+
+    def attempt(given: Path | dict[str, Any] | None, name: str) -> Project:
+        return _load(given, name, directory, files, metadata, policy, labels)
+
+    try:
+        return attempt(config, source)
+    except InputError as error:
+        if config is None or (isinstance(config, Path) and is_dockerfile(config)):
+            raise
+        raise Survey(files, attempt).everything(error, config, source, directory) from None
+
+
+def _load(
+    config: Path | dict[str, Any] | None,
+    source: str,
+    directory: Path,
+    files: HostFiles,
+    metadata: Mapping[str, Any] | None,
+    policy: Policy,
+    labels: Labels | None,
+) -> Project:
+    notices: list[str] = []
     sources = Sources(Variables(metadata, policy.compose.environment, notices), files)
 
     if config is None:
