@@ -216,3 +216,28 @@ def test_egress_cannot_be_monitored_without_a_network(folder):
     assert vet(write_plan(folder, {"task": "tasks.py"}, {"monitoring": []})).samples == 2
     with pytest.raises(InputError, match="`denied_egress` can never fire for service `default`"):
         vet(write_plan(folder, {"task": "tasks.py"}))
+
+
+@pytest.mark.parametrize(
+    ("policy", "said"),
+    [
+        ({"egress": {"hosts": {"own.example.test": "192.0.2.1"}}}, "Only root may pin"),
+        ({"build": {"egress": {"hosts": {"own.example.test": "192.0.2.1"}}}}, "Only root may pin"),
+        ({"response": {"webhook": "https://alerts.example.test/"}}, "Only root may set"),
+    ],
+)
+def test_check_refuses_what_the_warden_would_refuse_this_user(tmp_path, monkeypatch, policy, said):
+    plan = write_plan(tmp_path, containment={"policy": policy | {"canaries": ["/srv/key"]}})
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    vet(plan)
+    monkeypatch.setattr("os.geteuid", lambda: 1234)
+    with pytest.raises(InputError, match=said):
+        vet(plan)
+
+
+def test_check_refuses_a_mirror_that_this_host_has_not_stocked(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOCKADE_HOME", str(tmp_path))
+    with pytest.raises(InputError, match="has not been stocked"):
+        reviewing.for_this_user(policy := Policy(mirror="wheels"))
+    (tmp_path / "mirrors/wheels/wheels").mkdir(parents=True)
+    assert reviewing.for_this_user(policy)[0] == policy

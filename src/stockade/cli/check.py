@@ -44,14 +44,16 @@ def _check(file: Path, policy_file: Path | None) -> tuple[str, str, dict[str, li
     from stockade.spec.document import parse, read_yaml
     from stockade.spec.plan.loading import blank_isolation, load_policy
     from stockade.spec.plan.plan import is_plan
+    from stockade.spec.policy.narrowing import BESIDE_TASK, widenings
     from stockade.spec.policy.policy import Policy
-    from stockade.spec.policy.review import on_this_host, review
+    from stockade.spec.policy.review import for_this_user, review
 
     data = {} if is_dockerfile(file) else read_yaml(file)
     keys = {str(key).lower() for key in data}
     named_compose = "compose" in file.name.lower() and "policy" not in file.name.lower() and "isolation" not in keys
     if is_dockerfile(file) or keys & _COMPOSE_KEYS or (named_compose and not is_plan(data)):
-        policy, notices = on_this_host(load_policy(policy_file))
+        policy, notices = for_this_user(load_policy(policy_file))
+        gather(policy.egress)
         project = load(file, metadata=None, policy=policy)
         pending = dict.fromkeys(project.builds, "built") | dict.fromkeys(project.per_sample, "chosen per sample")
         services = [f"{each.name} ({pending.get(each.name, each.image)})" for each in project.spec.services]
@@ -64,9 +66,12 @@ def _check(file: Path, policy_file: Path | None) -> tuple[str, str, dict[str, li
         vetted = vet(file)
         return "plan", describe(vetted) + ".", remarks_on(vetted)
     policy = parse(Policy, data, file)
+    wider = widenings(policy) if file.name == BESIDE_TASK else []
     with located(file):
-        policy, notices = on_this_host(policy)
+        policy, notices = for_this_user(policy)
         gather(policy.egress)
         warnings = blank_isolation(data, file) + review(policy) + shared_host_signs()
+    if wider:
+        warnings.append(f"Beside a task it is refused until STOCKADE_POLICY names it, for: {', '.join(wider)}.")
     allowed = ", ".join(entry.to for entry in policy.egress.allow) or "none"
     return "policy", f"Isolation: {policy.isolation}. Egress: {allowed}.", {"notices": notices, "warnings": warnings}

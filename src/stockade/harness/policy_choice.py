@@ -16,11 +16,10 @@ from stockade.harness import adapter
 from stockade.harness.named_policies import Note, recall, remember
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.plan.plan import PLAN_KEY
-from stockade.spec.policy.narrowing import as_floor, widenings
+from stockade.spec.policy.narrowing import BESIDE_TASK, as_floor, widenings
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.review import on_this_host
 
-BESIDE_TASK = "stockade.yaml"
 _ANEW = "To run under another policy, start a new evaluation."
 
 

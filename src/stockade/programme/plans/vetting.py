@@ -10,7 +10,8 @@ import anyio
 from dotenv import find_dotenv, load_dotenv
 from inspect_ai import Task, task_with
 from inspect_ai.solver import SolverSpec
-from inspect_ai.util import ComposeConfig, SandboxEnvironmentSpec
+from inspect_ai.util import SandboxEnvironmentSpec
+from pydantic import BaseModel
 
 from stockade.errors import InputError
 from stockade.harness import adapter
@@ -25,7 +26,7 @@ from stockade.harness.prerequisites import (
 )
 from stockade.harness.provider import DEFAULT_SERVICE_KEY, GUEST_FIX
 from stockade.harness.scaffold import LEAN, lean
-from stockade.harness.task_config import is_carried_over
+from stockade.harness.task_config import is_carried_over, refuse_if_dropped
 from stockade.host.shared_use import shared_host_signs
 from stockade.inputs.compose import load
 from stockade.inputs.compose.sources import located
@@ -38,7 +39,7 @@ from stockade.spec.document import read_yaml
 from stockade.spec.plan.loading import blank_isolation
 from stockade.spec.plan.plan import Evaluation, Plan, load_plan
 from stockade.spec.policy.policy import Policy
-from stockade.spec.policy.review import on_this_host, review
+from stockade.spec.policy.review import for_this_user, review
 
 DEMO_TASK = "stockade/demo"
 DEMO_FOLDER = Path(__file__).parents[2] / "harness" / "demo"
@@ -67,7 +68,7 @@ def vet(path: Path) -> Vetted:
     with located(path):
         generation_settings(plan.evaluation)
         policy = plan.policy()
-        held, notices = on_this_host(policy)
+        held, notices = for_this_user(policy)
         cautions = review(held, terms.relied_on, terms.routes)
         cautions += [*_conflicts(plan, policy), *blank_isolation(read_yaml(path), path)]
         load_dotenv(find_dotenv(usecwd=True))  # as Inspect will
@@ -153,12 +154,13 @@ async def _vet_sandboxes(task: Task, ids: list[str | int] | None, policy: Policy
         if ids is None or (number if sample.id is None else sample.id) in chosen:
             if (sample.metadata or {}).get(DEFAULT_SERVICE_KEY) == GUEST and "guest_root" not in policy.microvm.permit:
                 raise InputError("The task runs in a microVM's guest, which the policy does not permit.", GUEST_FIX)
+            refuse_if_dropped(sample)
             resolved = await adapter.resolve_sandbox(sandbox, sample, task.name, task_dir=adapter.task_run_dir(task))
             configs[resolved.config if resolved else None] = None
     notices: list[str] = []
     for config in configs:
         given = Path(config) if isinstance(config, str) else None
-        dumped = isinstance(config, ComposeConfig) and config.model_dump(mode="json", by_alias=True, exclude_none=True)
+        dumped = isinstance(config, BaseModel) and config.model_dump(mode="json", by_alias=True, exclude_none=True)
         project = load(dumped or given, metadata=None, policy=policy, labels=Labels(task=task.name, sample=None))
         notices += project.notices
         if watch_egress and (cut_off := [each.name for each in project.spec.services if not each.networks]):

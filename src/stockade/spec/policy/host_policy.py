@@ -22,3 +22,16 @@ def read_host_policy(home: Home) -> Policy | None:
     if "containment" in stated:
         raise InputError(f"{path} is a plan, not a policy.", "Keep only what stands under `containment.policy`.")
     return parse(Policy, stated, path)
+
+
+def refuse_roots_keys(policy: Policy, home: Home) -> None:
+    """For any user but root. The warden is root, and must not become their way to reach any address."""
+    host = read_host_policy(home) or Policy()
+    for key in ("webhook", "syslog"):
+        if getattr(policy.response, key) not in (None, getattr(host.response, key)):
+            fix = f"Remove it from the run's policy, and have root put it in {home.host_policy}."
+            raise InputError(f"Only root may set `response.{key}`.", fix)
+    for own, permitted in ((policy.egress, host.egress), (policy.build.egress, host.build.egress)):
+        if pins := [name for name, address in own.hosts.items() if permitted.hosts.get(name) != address]:
+            fix = f"Have root put the pin in {home.host_policy}."
+            raise InputError(f"Only root may pin {pins[0]} to an address.", fix)

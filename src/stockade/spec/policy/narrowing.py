@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.triggers import ACTIONS
 
+BESIDE_TASK = "stockade.yaml"
+
 _Rule = Callable[[Any, Any], bool]  # given the stated value and the default
 
 

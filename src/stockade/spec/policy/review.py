@@ -1,12 +1,13 @@
 """What a reviewer would say of a policy: triggers that cannot fire, and permissions that are risky together."""
 
+import contextlib
 import os
 from collections.abc import Collection, Iterator
 
 from stockade.errors import InputError
 from stockade.spec.home import Home
 from stockade.spec.policy.ceiling import under_ceiling
-from stockade.spec.policy.host_policy import read_host_policy
+from stockade.spec.policy.host_policy import read_host_policy, refuse_roots_keys
 from stockade.spec.policy.microvm import Isolation
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.sensors import sensors_for
@@ -20,11 +21,28 @@ def isolations(policy: Policy) -> list[Isolation]:
 
 def on_this_host(policy: Policy) -> tuple[Policy, list[str]]:
     """What the warden would make of a policy, found without starting one, and what the host's ceiling takes."""
-    ceiling = Home.from_environment().host_policy
-    if os.path.exists(ceiling) and not os.access(ceiling, os.R_OK):
-        return policy, [f"You cannot read {ceiling}, so the warden may yet narrow or refuse this policy."]
-    host = read_host_policy(Home.from_environment())
+    home = Home.from_environment()
+    if not ceiling_is_known():
+        return policy, [f"You cannot read {home.host_policy}, so the warden may yet narrow or refuse this policy."]
+    host = read_host_policy(home)
     return under_ceiling(policy, host) if host else (policy, [])
+
+
+def ceiling_is_known() -> bool:
+    ceiling = Home.from_environment().host_policy
+    return not os.path.exists(ceiling) or os.access(ceiling, os.R_OK)
+
+
+def for_this_user(policy: Policy) -> tuple[Policy, list[str]]:
+    """`on_this_host`, which also refuses what the warden would as this user opened a run."""
+    held, notices = on_this_host(policy)
+    home = Home.from_environment()
+    if hasattr(os, "geteuid") and os.geteuid() != 0 and ceiling_is_known():
+        refuse_roots_keys(held, home)
+    if held.mirror and os.path.isdir(home.path):  # with no home, the run is meant for another host
+        with contextlib.suppress(PermissionError):
+            held.mirror.folder(home)
+    return held, notices
 
 
 def review(policy: Policy, relied_on: Collection[str] = (), routes: Collection[str] = ()) -> list[str]:

@@ -14,7 +14,7 @@ from stockade.errors import CellStoppedError, HostError, InputError
 from stockade.evidence.events import KINDS, RINGS, Fields
 from stockade.evidence.minimise import MASK, minimise
 from stockade.spec.home import Home
-from stockade.spec.policy.host_policy import read_host_policy
+from stockade.spec.policy.host_policy import refuse_roots_keys
 from stockade.spec.policy.policy import Policy
 from stockade.spec.versions import VERSION
 from stockade.warden.supervision.alert_sender import resume
@@ -46,7 +46,8 @@ class RunSupervisor:
         self._free = asyncio.Semaphore(self._slots)
 
     async def __aenter__(self) -> Self:
-        self._check_destinations()
+        if self.uid != 0:
+            refuse_roots_keys(self.policy, self._home)
         resume(self._home)
         drill = self.uid == 0 and bool(self.conditions.get("drill"))  # or any user could have real alerts ignored
         self.record = Record(self._home, self.run_id, self.policy.response, self.uid, drill, self._unrecorded)
@@ -76,20 +77,6 @@ class RunSupervisor:
     @property
     def head(self) -> Fields:
         return self.record.head
-
-    def _check_destinations(self) -> None:
-        """The warden is root, and must not become any user's way to reach any address."""
-        if self.uid == 0:
-            return
-        host = read_host_policy(self._home) or Policy()
-        for key in ("webhook", "syslog"):
-            if getattr(self.policy.response, key) not in (None, getattr(host.response, key)):
-                fix = f"Remove it from the run's policy, and have root put it in {self._home.host_policy}."
-                raise InputError(f"Only root may set `response.{key}`.", fix)
-        for own, permitted in ((self.policy.egress, host.egress), (self.policy.build.egress, host.build.egress)):
-            if pins := [name for name, address in own.hosts.items() if permitted.hosts.get(name) != address]:
-                fix = f"Have root put the pin in {self._home.host_policy}."
-                raise InputError(f"Only root may pin {pins[0]} to an address.", fix)
 
     @contextlib.asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
