@@ -33,6 +33,8 @@ class Survey:
 
     def everything(self, first: InputError, config: Path | dict[str, Any], source: str, directory: Path) -> InputError:
         """`first`, with whatever else is unsupported."""
+        if isinstance(config, Path):
+            self._read.add(config.resolve())  # an included file may include it again
         found = list(itertools.islice(self._file(config, source, directory), MAX_PROBLEMS + 1))
         problems = [first] * all(each.fix != first.fix for each in found) + found
         if len(problems) == 1:
