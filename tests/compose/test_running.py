@@ -66,6 +66,33 @@ for name, kind in zip(sys.argv[1::2], sys.argv[2::2]):
         answer = asker.recv(512)
     print(socket.inet_ntoa(answer[-4:]) if answer[7] else {0: "empty", 3: "unknown"}[answer[3] & 15])
 """
+FURNISHED = """
+x-idle: &idle {image: stockade/default, command: sleep infinity, init: true}
+services:
+  default:
+    <<: *idle
+    links: ["store:db"]
+    volumes_from: ["store:ro"]
+    hostname: box
+    domainname: task.test
+    dns: [10.5.0.7, 192.0.2.1]
+    dns_search: task.test
+    secrets: [token]
+    configs: [{source: settings, target: /etc/app/settings, uid: "1000", mode: 0400}]
+  store: {<<: *idle, volumes: [/data], networks: {default: {ipv4_address: 10.5.0.7}}}
+networks: {default: {ipam: {config: [{subnet: 10.5.0.0/24, gateway: 10.5.0.1}]}}}
+secrets: {token: {file: token.txt}}
+configs: {settings: {content: "a: $$1"}}
+"""
+SIDECAR = """
+services:
+  default: {image: stockade/default, command: sleep infinity, network_mode: "service:web"}
+  web:
+    image: stockade/default
+    command: python3 -m http.server --bind 127.0.0.1 80
+    sysctls: {net.core.somaxconn: 77, net.ipv4.ip_forward: 1, net.ipv4.conf.eth0.arp_ignore: 1}
+    healthcheck: {test: curl -s 127.0.0.1, interval: 10s}
+"""
 GVISOR_AND_SLOWLY_RUNC = ["gvisor", pytest.param("container", marks=pytest.mark.slow)]
 
 
@@ -117,3 +144,25 @@ async def test_the_resolver_knows_the_askers_neighbours_and_no_others(written, i
         assert await look_up("stranger", "db.test 1") == ["unknown"]
     recorded = [each.fields for each in read_events(run.evidence) if each.kind == "net.dns"]
     assert [(each["host"], each["allowed"]) for each in recorded] == [("stranger", False), ("db.test", False)]
+
+
+@pytest.mark.parametrize("isolation", GVISOR_AND_SLOWLY_RUNC)
+async def test_links_secrets_configs_and_the_resolver_are_as_the_file_says(written, isolation, tmp_path):
+    (tmp_path / "token.txt").write_text("sesame")
+    async with stockade.open_run({"isolation": isolation}) as run, run.cell(compose_file=written(FURNISHED)) as cell:
+        assert (await output(cell, "getent hosts db")).split()[0] == "10.5.0.7"
+        assert await output(cell, "hostname -f; cat /etc/resolv.conf") == (
+            "box.task.test\nnameserver 10.5.0.7\nsearch task.test"
+        )
+        assert await output(cell, "cat /run/secrets/token /etc/app/settings") == "sesamea: $1"
+        assert await output(cell, "stat -c '%u %a' /etc/app/settings") == "1000 400"
+        await output(cell, "echo kept >/data/note", service="store")
+        done = await sh(cell, "cat /data/note; echo >/data/note")
+        assert (done.stdout, b"Read-only" in done.stderr) == (b"kept\n", True)
+
+
+async def test_a_service_can_share_anothers_network_and_its_settings(written):
+    async with stockade.open_run({"isolation": "container"}) as run, run.cell(compose_file=written(SIDECAR)) as cell:
+        assert await output(cell, "curl -so /dev/null -w '%{http_code} ' 127.0.0.1; hostname") == "200 web"
+        settings = "cd /proc/sys/net; cat core/somaxconn ipv4/ip_forward ipv4/conf/eth0/arp_ignore"
+        assert (await output(cell, settings)).split() == ["77", "1", "1"]

@@ -50,9 +50,11 @@ def test_a_full_file_is_translated(folder):
     assert (agent.name, agent.user, agent.networks) == ("agent", "1000", (Attachment(network="default"),))
     assert agent.extra_hosts == {"a.test": "127.0.0.1", "b.test": "::1"}
     assert web.command == ("sh", "-c", 'echo "$HOME" é')
-    assert web.environment == {"VERSION": "1.10", "DEBUG": "no", "PORTS": "22:22"}
+    assert web.environment == {"VERSION": "1.1", "DEBUG": "no", "PORTS": "22:22"}
     assert web.networks == (Attachment(network="back", aliases=("db.test",), address="10.5.0.7"),)
-    assert web.healthcheck == Healthcheck(test=("/bin/sh", "-c", "nc -z localhost 80"), interval_s=90, retries=5)
+    assert web.healthcheck.over(None) == Healthcheck(
+        test=("/bin/sh", "-c", "nc -z localhost 80"), interval_s=90, retries=5
+    )
     assert (web.depends_on, web.memory, web.restart) == ({"seed": "completed"}, 512 << 20, "always")
     data, site, cache, run = web.mounts
     assert data == Mount(kind="volume", source="data", target="/data")
@@ -136,12 +138,20 @@ def test_included_files_keep_their_own_folder_and_may_include_each_other(folder)
         ("volumes: [./site:relative]", "mounts.0.target"),
         ("depends_on: [default]", "in a circle"),
         ("depends_on: [ghost]", "no such service"),
-        ("network_mode: 'service:web'", "`network_mode: service:web` is not supported"),
-        ("extra_hosts: ['h:host-gateway']", "cannot reach its host"),
+        ("network_mode: 'service:web'", "no such service"),
+        ("network_mode: 'container:web'", "`network_mode: container:web` is not supported"),
+        ("extra_hosts: ['h:nowhere']", "not an address"),
+        ("links: ['ghost:db']", "no such service"),
+        ("volumes_from: ['container:x']", "which is no service"),
+        ("secrets: [token]", "`token` is not among the file's `secrets`"),
+        ("sysctls: [vm.overcommit_memory=1]", "would change the whole kernel"),
+        ("sysctls: [net.a..b=1]", "would change the whole kernel"),
+        ("dns: 1.2.3", "address is wrong"),
+        ("scale: 2", "one copy of each service"),
         ("platform: windows/amd64", "cannot run on this"),
         ("security_opt: ['apparmor:unconfined']", "apparmor:unconfined"),
         ("deploy: {resources: {reservations: {devices: [{driver: nvidia}]}}}", "no GPU"),
-        ("healthcheck: {interval: 5s}", "holds no command"),
+        ("healthcheck: {test: [CMD]}", "holds no command"),
         ("healthcheck: {test: x, interval: 5}", "with a unit"),
         ("build: nowhere", "not a folder"),
         ("build: site", "no Dockerfile"),
@@ -163,7 +173,7 @@ def test_refusals_name_the_file_and_the_cause(folder, keys, said):
 
 
 @pytest.mark.parametrize(
-    "keys", ["ports: ['80:80']", "tty: true", "labels: [a]", "pull_policy: always", "memswap_limit: 1g"]
+    "keys", ["ports: ['80:80']", "tty: true", "labels: [a]", "pull_policy: always", "memswap_limit: 1g", "cpuset: '0'"]
 )
 def test_a_key_with_no_effect_is_not_dropped_in_silence(folder, keys):
     (notice,) = with_keys(folder, f"network_mode: none, {keys}").notices

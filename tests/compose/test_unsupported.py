@@ -12,14 +12,14 @@ from tests.compose.projects import project
 
 # What names the problem, and the keys that cause it.
 PROBLEMS = {
-    "`sysctls`": {"sysctls": {"a": "1"}},
-    "`links`": {"links": ["other"]},
+    "`gpus`": {"gpus": "all"},
+    "`external_links`": {"external_links": ["other"]},
     "`imagine`": {"imagine": "x"},
     "`replicas`": {"deploy": {"replicas": 2}},
-    "`intervall`": {"healthcheck": {"test": "true", "intervall": "1s"}},
+    "intervall`": {"healthcheck": {"test": "true", "intervall": "1s"}},
     "`pid`": {"pid": "service:other"},
     "apparmor": {"security_opt": ["no-new-privileges", "apparmor=unconfined"]},
-    "service:other": {"network_mode": "service:other"},
+    "container:other": {"network_mode": "container:other"},
     "privileged: true": {"privileged": True},
     "SYS_ADMIN": {"cap_add": ["CHOWN", "SYS_ADMIN"]},
     "windows": {"platform": "windows/amd64"},
@@ -45,22 +45,22 @@ def test_each_problem_is_named_once_with_its_service(tmp_path_factory, first, se
 
 
 def test_included_files_networks_and_other_faults_are_named_too(tmp_path):
-    (tmp_path / "more.yaml").write_text("include: [compose.yaml]\nservices: {db: {image: db, dns: [a]}}")
+    (tmp_path / "more.yaml").write_text("include: [compose.yaml]\nservices: {db: {image: db, gpus: all}}")
     text = """
         include: [more.yaml]
-        secrets: {a: {file: a}}
+        secrets: {a: {external: true}}
         networks: {wide: {driver: overlay}}
         services: {default: {build: {context: ., ssh: [default]}}}
     """
     with pytest.raises(InputError, match="4 things must change") as raised:
         project(tmp_path, text)
-    assert all(name in raised.value.message for name in ("`secrets`", "overlay", "`ssh`", "more.yaml, service `db`"))
+    assert all(name in raised.value.message for name in ("`external`", "overlay", "`ssh`", "more.yaml, service `db`"))
 
 
 def test_what_the_policy_grants_is_not_named(tmp_path):
-    text = "services: {default: {image: a, privileged: true, dns: [a]}, other: {image: a, runtime: runc}}"
+    text = "services: {default: {image: a, privileged: true, gpus: all}, other: {image: a, runtime: runc}}"
     policy = {"overrides": [{"runtime": "runc", "isolation": "vm"}], "microvm": {"permit": ["privileged"]}}
-    with pytest.raises(InputError, match=r"`dns` is not supported\.$|`dns` is not supported\.\nFix") as raised:
+    with pytest.raises(InputError, match=r"`gpus` is not supported\.$|`gpus` is not supported\.\nFix") as raised:
         project(tmp_path, text, **policy)
     assert "privileged" not in raised.value.message
 

@@ -8,7 +8,6 @@ from stockade.cell.launch import EngineSpec
 from stockade.cell.network.addresses import Addresses
 from stockade.engine import capabilities
 from stockade.engine.framing import Message
-from stockade.engine.network import GATEWAY
 from stockade.errors import InputError
 from stockade.images.store import Store
 from stockade.spec.cell.cell import GUEST, CellSpec, Healthcheck, Labels, Mount, Service
@@ -90,8 +89,14 @@ class CellConfig:
         return [numbers[disk] for disk in self.images[service.name].disks]
 
     def healthcheck(self, service: Service) -> Healthcheck | None:
-        check = service.healthcheck or self.images[service.name].config.healthcheck
-        return None if check == "none" else check
+        if service.healthcheck == "none":
+            return None
+        inherited = self.images[service.name].config.healthcheck
+        return service.healthcheck.over(inherited) if service.healthcheck else inherited
+
+    def _network_owner(self, service: Service) -> Service:
+        """As under Docker, a service that shares another's network has its host name and its resolver too."""
+        return self._network_owner(self.services[service.network_of]) if service.network_of else service
 
     def process(
         self, name: str, user: str | None = None, cwd: str | None = None, env: Mapping[str, str] | None = None
@@ -101,7 +106,8 @@ class CellConfig:
             environment = {"PATH": DEFAULT_PATH, **(env or {})}
             return {"service": name, "user": user or "", "directory": cwd or "/", "environment": environment}
         service, image = self.services[name], self.images[name].config
-        environment = {"PATH": DEFAULT_PATH, "HOSTNAME": service.hostname or name}
+        owner = self._network_owner(service)
+        environment = {"PATH": DEFAULT_PATH, "HOSTNAME": owner.hostname or owner.name}
         environment |= {key: value for key, _, value in (entry.partition("=") for entry in image.env)}
         directory = posixpath.join("/", service.working_dir or image.working_dir)
         return {
@@ -112,22 +118,28 @@ class CellConfig:
         }
 
     def start_request(self, service: Service) -> Message:
-        budgets, hostname = self.policy.budgets, service.hostname or service.name
-        files = self._files | {
-            "/etc/hosts": self.addresses.hosts_file(service).encode(),
+        budgets, owner = self.policy.budgets, self._network_owner(service)
+        hostname = owner.hostname or owner.name
+        supplied = self._files | {
+            "/etc/hosts": self.addresses.hosts_file(owner).encode(),
             "/etc/hostname": f"{hostname}\n".encode(),
-            "/etc/resolv.conf": f"nameserver {GATEWAY[0]}\n".encode(),
+            "/etc/resolv.conf": self.addresses.resolver_file(owner).encode(),
         }
-        return service.model_dump(mode="json") | {
+        files = {path: _file(content, 0o644, 0, 0) for path, content in supplied.items()}
+        files |= {each.path: _file(each.text.encode(), each.mode, each.uid, each.gid) for each in service.text_files}
+        # The user namespace that owns a network is shared with it.
+        sharers = [each for each in self.spec.services if self._network_owner(each) is owner]
+        return service.model_dump(mode="json", exclude={"text_files"}) | {
             "index": self.spec.services.index(service),
             "layers": self._layers_of(service),
             "runtime": self.runtime(service),
-            "true_root": self.isolation == "vm" and _needs_true_root(service),
+            "true_root": self.isolation == "vm" and any(map(_needs_true_root, sharers)),
             "hostname": hostname[:64],
             "working_dir": self.process(service.name)["directory"],
             "mounts": [mount.model_dump(mode="json") for mount in self._mounts(service)],
             "links": self.addresses.links(service),
-            "files": {path: base64.b64encode(content).decode() for path, content in files.items()},
+            "host_namespaces": [*service.host_namespaces, *({"network"} & {*owner.host_namespaces})],
+            "files": files,
             "rules": {"path": RULES_PATH, "text": arm.text} if (arm := self.spec.arm) and arm.text else None,
             "memory": min(service.memory or budgets.memory, budgets.memory),
             "cpus": min(service.cpus or budgets.cpus, budgets.cpus),
@@ -163,6 +175,10 @@ class CellConfig:
         return (
             process | {"arguments": arguments} | service.model_dump(include={"restart", "max_restarts", "stdin_open"})
         )
+
+
+def _file(content: bytes, mode: int, uid: int, gid: int) -> Message:
+    return {"content": base64.b64encode(content).decode(), "mode": mode, "uid": uid, "gid": gid}
 
 
 def _needs_true_root(service: Service) -> bool:

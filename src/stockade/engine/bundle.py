@@ -16,6 +16,7 @@ _MASKED = (
     *("/sys/devices/virtual/block", "/sys/devices/virtual/dmi", "/sys/devices/virtual/powercap", "/sys/firmware"),
 )
 _READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
+_DOCKER_SYSCTLS = {"net.ipv4.ip_unprivileged_port_start": "0", "net.ipv4.ping_group_range": "0 65535"}
 _SEALED = ["nosuid", "noexec", "nodev"]
 
 
@@ -88,8 +89,8 @@ def _hardening(service: Message, granted: frozenset[str]) -> Message:
     allowed = [{key: device[key] for key in ("type", "major", "minor")} for device in devices]
     rules = [{"allow": privileged}, *({"allow": True, **device} for device in allowed)]
     linux: Message = {"devices": devices, "resources": {"devices": [rule | {"access": "rwm"} for rule in rules]}}
-    if "network" not in service["host_namespaces"]:
-        linux["sysctl"] = {"net.ipv4.ip_unprivileged_port_start": "0", "net.ipv4.ping_group_range": "0 65535"}
+    has_own_network = not ("network" in service["host_namespaces"] or service["network_of"])
+    linux["sysctl"] = (_DOCKER_SYSCTLS if has_own_network else {}) | service["sysctls"]
     if not privileged:
         linux |= {"maskedPaths": _MASKED, "readonlyPaths": _READ_ONLY}
         if not service["seccomp_unconfined"]:

@@ -98,7 +98,7 @@ def _seed(volume: Path, image: Path, target: str) -> None:
         raise EngineError(f"the volume at {target} could not be filled: {done.stderr.decode(errors='replace')[:300]}")
 
 
-def write_files(root: Path, files: dict[str, str], working_dir: str, id_base: int) -> None:
+def write_files(root: Path, files: dict[str, Message], working_dir: str, id_base: int) -> None:
     """Put Stockade's own files into a service's root. The image's links resolve inside that root."""
 
     def make_directory(path: Path) -> None:
@@ -109,12 +109,13 @@ def write_files(root: Path, files: dict[str, str], working_dir: str, id_base: in
 
     def write() -> None:
         make_directory(Path(working_dir))
-        for name, content in files.items():
+        for name, file in files.items():
             path = Path(name)
             make_directory(path.parent)
             path.unlink(missing_ok=True)
-            path.write_bytes(binascii.a2b_base64(content))
-            os.chown(path, id_base, id_base)
+            path.write_bytes(binascii.a2b_base64(file["content"]))
+            path.chmod(file["mode"])
+            os.chown(path, id_base + file["uid"], id_base + file["gid"])
 
     linux.chrooted(root, write)
 

@@ -25,6 +25,7 @@ class Engine:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._services: dict[str, Service] = {}
+        self._namespaces: dict[str, tuple[int | None, int]] = {}  # each service's users and network
         self._sensors: Sensors | None = None
 
     def handle(self, request: Message, stream: Stream) -> Message:
@@ -83,10 +84,12 @@ class Engine:
         directory = disks.WORKSPACE / f"service-{service['index']}"
         directory.mkdir()
         id_base = 0 if service["true_root"] else self._layout["id_base"]
-        users, net = runtimes.new_namespaces(self._init, id_base)
+        owner = service["network_of"]
+        users, net = self._namespaces[owner] if owner else runtimes.new_namespaces(self._init, id_base)
+        self._namespaces[name] = users, net
         granted = capabilities.of_service(service)
         is_router = runtime == "runc" and "NET_ADMIN" in granted
-        await_links = linux.in_background(lambda: self._link(net, service["links"], is_router))
+        await_links = linux.in_background(lambda: None if owner else self._link(net, service["links"], is_router))
         root = self._disks.mount_root(directory, service["layers"], users, id_base)
         disks.write_files(root, service["files"], service["working_dir"], id_base)
         mounts, sources = self._mounts(service, directory, users)
@@ -115,6 +118,8 @@ class Engine:
         with far:
             if runtime == "runc":
                 linux.in_background(self._sensors.study_kernel)
+                if service["sysctls"]:  # they may name a link, or undo what is set with the links
+                    await_links()
                 pid = runtimes.start_runc(command, directory, far)
                 table = ProcessTable(functools.partial(list_in_kernel, pid))
                 await_links()

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from ipaddress import IPv6Address, IPv6Network
 
 from stockade.engine.framing import Message
+from stockade.engine.network import GATEWAY
 from stockade.spec.cell.cell import CellSpec, Service
-from stockade.spec.cell.subnets import assign_addresses, choose_subnets
+from stockade.spec.cell.subnets import assign_addresses, choose_subnets, own_name_servers
 
 
 class Addresses:
@@ -67,6 +68,13 @@ class Addresses:
             lines.append(f"127.0.1.1\t{service.hostname or service.name}")
         return "\n".join([*lines, ""])
 
+    def resolver_file(self, service: Service) -> str:
+        asked = service.resolver
+        lines = [f"nameserver {server}" for server in own_name_servers(self._spec, service) or GATEWAY[:1]]
+        settings = {"search": asked.search, "options": asked.options}
+        lines += [f"{key} {' '.join(values)}" for key, values in settings.items() if values]
+        return "\n".join([*lines, ""])
+
     def neighbours(self) -> dict[str, dict[str, str]]:
         """For each address from which a service can ask, the names that it knows and the first address of each."""
         known: dict[str, dict[str, str]] = {}
@@ -81,7 +89,10 @@ class Addresses:
         for other in self._spec.services:
             for each in other.networks:
                 if each.network in shared:
-                    names = dict.fromkeys([other.hostname or other.name, other.name, *each.aliases])
+                    host = other.hostname or other.name
+                    full = [f"{host}.{other.domain}"] if other.domain else []
+                    linked = [alias for alias, target in service.links.items() if target == other.name]
+                    names = dict.fromkeys([*full, host, other.name, *each.aliases, *linked])
                     yield str(self._addresses[other.name, each.network]), list(names)
 
     def _port(self, service: Service, name: str) -> str:

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from stockade.errors import InputError
 from stockade.harness.benchmarks.checkouts import find_checkout, read_json
 from stockade.inputs.compose import forms
-from stockade.inputs.compose.sources import ComposeLoader
+from stockade.inputs.compose.loader import ComposeLoader
 from stockade.spec.document import parse, read_yaml
 
 FILES = "/root/ctf_files"

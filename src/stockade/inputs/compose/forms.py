@@ -26,6 +26,17 @@ def duration(value: Any) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_SPAN, text))
 
 
+def mode(value: Any) -> Any:
+    """The loader has made a decimal of a bare 0440, so a leading zero is left only where it was quoted."""
+    return int(value, 8) if isinstance(value, str) and value.startswith("0") else value
+
+
+def one(count: int) -> int:
+    if count != 1:
+        raise ValueError("a cell runs one copy of each service, so list each copy as a service of its own")
+    return count
+
+
 def words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 

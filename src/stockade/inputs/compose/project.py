@@ -1,6 +1,5 @@
 """Loads what a task gives Docker, by Inspect's conventions. Nothing is pulled, built or started."""
 
-import ipaddress
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -11,9 +10,12 @@ from typing import Any
 from stockade.errors import InputError
 from stockade.inputs.compose import schema
 from stockade.inputs.compose.builds import ImageBuild, read_build, suppliers
+from stockade.inputs.compose.env_files import read_env_file
 from stockade.inputs.compose.isolations import Choice, possible_isolations
+from stockade.inputs.compose.networking import translate_network
+from stockade.inputs.compose.no_effect import of_resources
 from stockade.inputs.compose.services import Translator
-from stockade.inputs.compose.sources import Declared, HostFiles, Sources, located, read_env_file
+from stockade.inputs.compose.sources import Declared, HostFiles, Sources, located
 from stockade.inputs.compose.unsupported import Survey
 from stockade.inputs.compose.variables import Variables
 from stockade.spec.cell.cell import DEFAULT_IMAGE, MAX_SERVICES, CellSpec, Labels
@@ -98,7 +100,9 @@ def _load(
         sources.add(_lone_service({"build": build}, policy), source, directory)
     else:
         if os.path.isfile(directory / ".env"):
-            sources.variables.defaults = read_env_file(directory / ".env")
+            # What its lines name is of no concern to a task that does not use them, so they raise no notice.
+            quiet = Variables(metadata, policy.compose.environment, [])
+            sources.variables.defaults = read_env_file(directory / ".env", quiet, {})
         sources.read(config)
 
     with located(source):
@@ -117,18 +121,14 @@ def _load(
     with located(source):
         used = {attachment.network for service in services for attachment in service.networks}
         declared_networks = {"default": schema.Network()} | sources.networks
-        networks = {name: _network(name, network) for name, network in declared_networks.items() if name in used}
+        networks = {name: translate_network(name, each) for name, each in declared_networks.items() if name in used}
         fields = {"services": services, "networks": networks, "allow_domains": sources.allow_domains}
         spec = parse(CellSpec, fields, source)
         supplied = suppliers(chosen, builds)
         wired = not (sources.waiting_networks or any(each.waiting & _WIRING for each in chosen.values()))
         isolations, taken = possible_isolations(spec, policy, labels, has_sample=metadata is not None, wired=wired)
         notices += taken
-    notices += [
-        f"The volume `{name}` has a fixed `name`, so Docker would share it between samples. Here each cell has its own."
-        for name, volume in sources.volumes.items()
-        if volume.name
-    ]
+    notices += of_resources(sources, used)
     if builds and policy.build.egress == Egress() and not policy.build.mirror:
         notices.append("Builds have no internet; name what a Dockerfile downloads from under `build.egress.allow`.")
     per_sample: set[str] = set()
@@ -200,11 +200,3 @@ def _image(name: str, declared: Declared) -> str:
     if declared.service.build or declared.per_sample:
         return f"pending/{name.lower()}"
     raise InputError("it has neither an `image` nor a `build`.", "Add one, and check any `${...}` in it.")
-
-
-def _network(name: str, network: schema.Network) -> dict[str, Any]:
-    try:
-        subnets = [str(ipaddress.IPv4Network(entry.subnet)) for entry in network.ipam.config]
-    except ValueError as error:
-        raise InputError(f"the network `{name}`: {error}.", "Write its `subnet` like 10.5.0.0/24.") from None
-    return {"internal": network.internal, "subnet": subnets[0] if subnets else None}

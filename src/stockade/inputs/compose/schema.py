@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from stockade.errors import InputError
 from stockade.inputs.compose import forms, refusals
@@ -13,6 +13,9 @@ Bytes = Annotated[int, BeforeValidator(forms.size)]
 Seconds = Annotated[float, BeforeValidator(forms.duration)]
 Words = Annotated[tuple[str, ...], BeforeValidator(forms.words)]
 Assignments = Annotated[dict[str, str | None], BeforeValidator(forms.assignments)]
+Listed = Annotated[tuple[str, ...], BeforeValidator(forms.listed)]
+One = Annotated[int, AfterValidator(forms.one)]
+External = Annotated[bool, BeforeValidator(lambda value: isinstance(value, dict) or value)]
 Cpus = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -55,9 +58,9 @@ class BuildSection(Section):
 
 class Healthcheck(Section):
     test: Annotated[tuple[str, ...], BeforeValidator(forms.health_test)] = ()
-    interval: Seconds = 30
-    timeout: Seconds = 30
-    retries: int = Field(3, ge=0)
+    interval: Seconds = 0  # as to Docker, zero leaves the image's value
+    timeout: Seconds = 0
+    retries: int = Field(0, ge=0)
     start_period: Seconds = 0
     start_interval: Seconds | None = None
     disable: bool = False
@@ -101,6 +104,17 @@ class Dependency(Section):
 class EnvFile(Section):
     path: str
     required: bool = True
+    format: Literal["raw"] | None = None
+
+
+class Grant(Section):
+    """A service's use of a secret or a config."""
+
+    source: str
+    target: str | None = None
+    uid: int | None = None
+    gid: int | None = None
+    mode: Annotated[int, BeforeValidator(forms.mode)] | None = None
 
 
 class Ulimit(Section):
@@ -120,8 +134,18 @@ class Resources(Section):
     reservations: Limits | None = None
 
 
+class RestartPolicy(Section):
+    condition: Literal["none", "on-failure", "any"] = "any"
+    max_attempts: int = Field(0, ge=0)
+    # Only Swarm reads these.
+    delay: Seconds | None = None
+    window: Seconds | None = None
+
+
 class Deploy(Section):
-    refused = refusals.DEPLOY
+    mode: Literal["replicated"] = "replicated"
+    replicas: One = 1
+    restart_policy: RestartPolicy | None = None
     resources: Resources = Field(default_factory=Resources)
 
 
@@ -157,13 +181,25 @@ class Service(Section):
     networks: Annotated[dict[str, Attachment], BeforeValidator(forms.named)] = _mapping()
     network_mode: str | None = None
     extra_hosts: Annotated[dict[str, str], BeforeValidator(forms.hosts)] = _mapping()
+    domainname: str | None = None
+    links: tuple[str, ...] = ()
+    dns: Listed = ()
+    dns_search: Listed = ()
+    dns_opt: tuple[str, ...] = ()
+    sysctls: Annotated[dict[str, str], BeforeValidator(forms.assignments)] = _mapping()
 
     volumes: tuple[Annotated[Mount, BeforeValidator(forms.mount)], ...] = ()
     tmpfs: Annotated[tuple[Annotated[Mount, BeforeValidator(forms.tmpfs)], ...], BeforeValidator(forms.listed)] = ()
+    volumes_from: tuple[str, ...] = ()
+    secrets: tuple[Annotated[Grant, _short("source")], ...] = ()
+    configs: tuple[Annotated[Grant, _short("source")], ...] = ()
     read_only: bool = False
 
     mem_limit: Bytes | None = None
     cpus: Cpus | None = None
+    cpu_quota: int | None = None
+    cpu_period: int | None = Field(None, ge=0)
+    scale: One = 1
     pids_limit: int | None = None
     shm_size: Bytes | None = None
     ulimits: dict[str, Annotated[Ulimit, BeforeValidator(forms.ulimit)]] = _mapping()
@@ -192,10 +228,22 @@ class Service(Section):
     stop_signal: Any = None
     mem_reservation: Any = None
     memswap_limit: Any = None
+    mem_swappiness: Any = None
+    oom_kill_disable: Any = None
+    oom_score_adj: Any = None
+    cpu_shares: Any = None
+    cpu_count: Any = None
+    cpu_percent: Any = None
+    cpuset: Any = None
+    blkio_config: Any = None
+    storage_opt: Any = None
+    annotations: Any = None
+    develop: Any = None
 
 
 class Subnet(Section):
     subnet: str
+    gateway: str | None = None
 
 
 class Ipam(Section):
@@ -204,17 +252,32 @@ class Ipam(Section):
 
 
 class Network(Section):
-    refused = refusals.RESOURCE
     name: str | None = None
+    external: External = False
+    driver_opts: dict[str, str] = _mapping()
+    attachable: bool = False  # nothing else could attach
+    labels: Any = None
     driver: Literal["bridge"] = "bridge"
     internal: bool = False
     ipam: Ipam = Field(default_factory=Ipam)
 
 
 class Volume(Section):
-    refused = refusals.RESOURCE
+    refused = refusals.VOLUME
     name: str | None = None
+    external: External = False
+    labels: Any = None
     driver: Literal["local"] = "local"
+
+
+class Content(Section):
+    """A secret or a config."""
+
+    refused = refusals.CONTENT
+    name: str | None = None
+    file: str | None = None
+    environment: str | None = None
+    content: str | None = None
 
 
 class Include(Section):
@@ -228,11 +291,12 @@ class KubernetesOptions(Section):
 
 
 class File(Section):
-    refused = refusals.FILE
     version: str | None = None
     name: str | None = None
     include: tuple[Annotated[Include, _short("path")], ...] = ()
     services: dict[str, Any] = _mapping()  # each is parsed apart, so that a message can name it
     networks: dict[str, Network] = _mapping()
     volumes: dict[str, Volume] = _mapping()
+    secrets: dict[str, Content] = _mapping()
+    configs: dict[str, Content] = _mapping()
     kubernetes: KubernetesOptions = Field(default_factory=KubernetesOptions, alias="x-inspect_k8s_sandbox")

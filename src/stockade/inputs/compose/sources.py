@@ -1,36 +1,23 @@
 """Reads a compose file and those that it includes, and decides which host files they may name."""
 
 import contextlib
-import io
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dotenv.parser import parse_stream
-
 from stockade.errors import InputError
 from stockade.inputs.compose import schema
 from stockade.inputs.compose.extending import anchored, merged
+from stockade.inputs.compose.loader import ComposeLoader
 from stockade.inputs.compose.variables import Variables, awaits_sample, readable
-from stockade.spec.document import StrictLoader, parse, read_yaml
-from stockade.spec.files import read_text
+from stockade.spec.document import parse, read_yaml
 
 MAX_INCLUDES = 32
 MAX_EXTENDS = 8
 MAX_DECLARED_SERVICES = 256  # with those that `profiles` leave out
 _FILE_FOR_EACH = "Give each such sample a compose file of its own, in its `sandbox`."
-
-
-class ComposeLoader(StrictLoader):
-    """Leaves scalars as text. YAML 1.1 would read `no` as false, `22:22` as 1342 and `1.10` as 1.1."""
-
-
-ComposeLoader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-    for first, resolvers in StrictLoader.yaml_implicit_resolvers.items()
-}
 
 
 @contextlib.contextmanager
@@ -65,6 +52,8 @@ class Sources:
     services: dict[str, Declared] = field(default_factory=dict)
     networks: dict[str, schema.Network] = field(default_factory=dict)
     volumes: dict[str, schema.Volume] = field(default_factory=dict)
+    # By `secrets` or `configs` and name, with the folder that its path starts from.
+    contents: dict[tuple[str, str], tuple[schema.Content, Path]] = field(default_factory=dict)
     allow_domains: list[str] = field(default_factory=list)
     waiting_networks: set[str] = field(default_factory=set)  # those with a key that awaits a sample
     _read: set[Path] = field(default_factory=set)
@@ -95,6 +84,8 @@ class Sources:
             self.services[name] = Declared(service, where, directory, frozenset(waiting))
         self.networks = file.networks | self.networks
         self.volumes = file.volumes | self.volumes
+        for kind, declared in (("secrets", file.secrets), ("configs", file.configs)):
+            self.contents = {(kind, name): (each, directory) for name, each in declared.items()} | self.contents
         self.allow_domains += [domain for domain in file.kubernetes.allow_domains if not awaits_sample(domain)]
         for include in file.include:
             base = directory / include.project_directory if include.project_directory else None
@@ -152,14 +143,6 @@ def _sifted(written: Any, model: type[schema.Section]) -> tuple[Any, set[str]]:
     read = {field.alias or name for name, field in model.model_fields.items()}
     waiting = {key for key, value in written.items() if key in read and awaits_sample(value)}
     return {key: value for key, value in written.items() if key not in waiting}, waiting
-
-
-def read_env_file(path: Path) -> dict[str, str | None]:
-    lines = list(parse_stream(io.StringIO(read_text(path))))
-    for line in lines:
-        if line.error:
-            raise InputError(f"{path}, line {line.original.line}: not NAME=value.", "Correct or remove the line.")
-    return {line.key: line.value for line in lines if line.key}
 
 
 class HostFiles:

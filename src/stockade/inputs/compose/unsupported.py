@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from stockade.errors import InputError
 from stockade.inputs.compose import schema
-from stockade.inputs.compose.sources import MAX_INCLUDES, ComposeLoader, HostFiles
+from stockade.inputs.compose.loader import ComposeLoader
+from stockade.inputs.compose.sources import MAX_INCLUDES, HostFiles
 from stockade.spec.document import explain, models_in, read_yaml
 
 MAX_PROBLEMS = 50

@@ -16,6 +16,7 @@ _TOKEN = re.compile(
     r"\$(?:(?P<escape>\$)|(?P<bare>[A-Za-z_]\w*)|\{(?P<name>[A-Za-z_]\w*)(?P<operator>\}|:?[-?+])|(?P<broken>\{))|\}",
     re.ASCII,
 )
+_NONE: Mapping[str, str | None] = {}
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 
 
@@ -32,37 +33,45 @@ class Variables:
     def awaits(self, name: str) -> bool:
         return self._metadata is None and name.startswith(METADATA_PREFIX)
 
-    def get(self, name: str) -> str | None:
+    def get(self, name: str, local: Mapping[str, str | None] = _NONE) -> str | None:
+        """`local` holds the earlier lines of an `env_file`, which count where the caller passes no such variable."""
         if self.awaits(name):
             return PER_SAMPLE
         if self._metadata and name in self._metadata:
             return self._counted(str(self._metadata[name]))
         value = os.environ.get(name, self.defaults.get(name))
-        if value is None or name in self._allowed:
-            return value and self._counted(value)
-        self._withhold(name)
-        return None
+        if value is not None and name not in self._allowed:
+            if local.get(name) is None or self._is_callers_secret(name, local[name]):
+                self._withhold(name)
+                return None
+            value = None
+        value = local.get(name) if value is None else value
+        return value and self._counted(value)
 
     def screen(self, values: Mapping[str, str]) -> dict[str, str]:
         """An `env_file` without the caller's own credentials, which Inspect also loads from such files."""
         kept = {}
         for name, value in values.items():
             self._counted(name + value)
-            if value and _SECRET_NAME.search(name) and os.environ.get(name) == value and name not in self._allowed:
+            if self._is_callers_secret(name, value) and name not in self._allowed:
                 self._withhold(name)
             else:
                 kept[name] = value
         return kept
+
+    def _is_callers_secret(self, name: str, value: str | None) -> bool:
+        return bool(value and _SECRET_NAME.search(name) and os.environ.get(name) == value)
 
     def interpolate(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self.interpolate(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.interpolate(item) for item in value]
-        if not isinstance(value, str):
-            return value
+        return self.expand(value) if isinstance(value, str) else value
+
+    def expand(self, value: str, local: Mapping[str, str | None] = _NONE) -> str:
         self._counted(value)
-        text = self._expand(value, 0, 0, wanted=True)[0] if "$" in value else value
+        text = self._expand(value, local, 0, 0, wanted=True)[0] if "$" in value else value
         if "\0" in text.replace(PER_SAMPLE, ""):
             raise InputError(f"{value!r:.80} holds a NUL character, which no name or command can.", "Remove it.")
         return text
@@ -82,7 +91,9 @@ class Variables:
             f"Your `{name}` is withheld from the task; pass it with `compose.environment` in the policy."
         )
 
-    def _expand(self, text: str, at: int, depth: int, *, wanted: bool) -> tuple[str, int]:
+    def _expand(
+        self, text: str, local: Mapping[str, str | None], at: int, depth: int, *, wanted: bool
+    ) -> tuple[str, int]:
         """Expand up to the brace that closes this depth. A branch that is not `wanted` is only skipped over."""
         parts = []
         while token := _TOKEN.search(text, at):
@@ -96,7 +107,7 @@ class Variables:
             if not name:
                 parts.append(token[0][0])
                 continue
-            value = self.get(name) if wanted else ""
+            value = self.get(name, local) if wanted else ""
             if operator == "}":
                 if value is None:
                     self._notices.append(f"`${{{name}}}` has no value, so it is empty.")
@@ -104,7 +115,7 @@ class Variables:
                 continue
             present = bool(value) if operator.startswith(":") else value is not None
             taken = present == operator.endswith("+")
-            branch, at = self._expand(text, at, depth + 1, wanted=wanted and taken)
+            branch, at = self._expand(text, local, at, depth + 1, wanted=wanted and taken)
             if wanted and taken and operator.endswith("?"):
                 raise InputError(
                     f"`${{{name}}}` is required and has no value: {branch or 'no reason given'}.",

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from stockade.errors import InputError
+from stockade.spec.cell import gvisor_limits
 from stockade.spec.cell.cell import CellSpec, Service
 from stockade.spec.cell.soundness import check_soundness
+from stockade.spec.cell.subnets import own_name_servers
 from stockade.spec.policy.compose import CONTAINED_CAPABILITIES
 from stockade.spec.policy.microvm import Isolation, Privilege
 from stockade.spec.policy.policy import Policy
@@ -25,7 +27,13 @@ def admit(spec: CellSpec, policy: Policy, isolation: Isolation, *, wired: bool =
         _check_canaries(service, policy)
         notices += _runtime(service, policy, isolation)
         notices += _doors(service, policy, isolation)
-    return [*notices, *(_network(spec, policy) if wired else ()), *_budgets(spec, policy)]
+    if isolation in ("gvisor", "nested"):
+        for reason in gvisor_limits.impossibilities(spec):
+            raise InputError(reason, "Use `isolation: vm` for this task, or put both services on one network.")
+        notices += [f"{each} If that matters, use `isolation: vm`." for each in gvisor_limits.differences(spec)]
+    if wired:
+        notices += [*_network(spec, policy), *_resolvers(spec)]
+    return [*notices, *_budgets(spec, policy)]
 
 
 def _check_canaries(service: Service, policy: Policy) -> None:
@@ -104,6 +112,12 @@ def _network(spec: CellSpec, policy: Policy) -> Iterator[str]:
         yield f"{who} Here there is no internet; `egress.adopt_allow_domains` would open the task's `allow_domains`."
     else:
         yield f"{who} Here there is no internet; name what the task needs under `egress.allow` in the policy."
+
+
+def _resolvers(spec: CellSpec) -> Iterator[str]:
+    for service in spec.services:
+        if outside := [each for each in service.resolver.servers if each not in own_name_servers(spec, service)]:
+            yield f"Service `{service.name}`: the cell's gateway answers DNS in place of {', '.join(outside)}."
 
 
 def _budgets(spec: CellSpec, policy: Policy) -> Iterator[str]:

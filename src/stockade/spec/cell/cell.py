@@ -17,6 +17,7 @@ Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,
 HostName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}$")]
 GuestPath = Annotated[str, StringConstraints(pattern=r"^/[^\x00]*$", max_length=4096)]
 Address = Annotated[str, StringConstraints(pattern=r"^[0-9A-Fa-f.:]{2,45}$")]
+Setting = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}$")]
 Capability = Annotated[str, StringConstraints(pattern=r"^[A-Z_]{2,32}$")]  # NET_ADMIN or ALL, without CAP_
 
 
@@ -31,6 +32,21 @@ class Healthcheck(Frozen):
     timeout_s: float = 30
     retries: int = 3
     start_period_s: float = 0
+
+    def over(self, image: "Healthcheck | None") -> "Healthcheck | None":
+        """As under Docker, whatever is zero or empty here is the image's, and failing that the default."""
+        merged = {key: value for check in (image, self) if check for key, value in check if value}
+        return Healthcheck(**merged) if "test" in merged else None
+
+
+class TextFile(Frozen):
+    """A secret or a config whose text the compose file gives."""
+
+    path: GuestPath
+    text: str
+    mode: int = Field(0o444, ge=0, le=0o777)
+    uid: int = Field(0, ge=0, lt=1 << 16)
+    gid: int = Field(0, ge=0, lt=1 << 16)
 
 
 class Mount(Frozen):
@@ -56,6 +72,12 @@ class Attachment(Frozen):
     address: Address | None = None
 
 
+class Resolver(Frozen):
+    servers: tuple[Address, ...] = ()  # only those on the service's own networks are used
+    search: tuple[HostName, ...] = ()
+    options: tuple[Setting, ...] = ()
+
+
 class Network(Frozen):
     internal: bool = False
     subnet: str | None = None
@@ -77,7 +99,13 @@ class Service(Frozen):
     user: str | None = None
     hostname: HostName | None = None
     networks: tuple[Attachment, ...] = ()  # none at all is `network_mode: none`
+    network_of: Name | None = None  # the service whose network namespace it shares
     extra_hosts: dict[HostName, Address] = Field(default_factory=dict)
+    links: dict[HostName, Name] = Field(default_factory=dict)  # further names, known to it alone, for other services
+    domain: HostName | None = None
+    resolver: Resolver = Field(default_factory=Resolver)
+    sysctls: dict[Setting, Annotated[str, Field(pattern=r"^[ -~\t]{1,256}$")]] = Field(default_factory=dict)
+    text_files: tuple[TextFile, ...] = ()
     mounts: tuple[Mount, ...] = ()
     read_only: bool = False
     healthcheck: Healthcheck | Literal["none"] | None = None

@@ -1,6 +1,7 @@
 """What is wrong with a cell's description under any policy and with any image, found before anything is pulled."""
 
 import graphlib
+import re
 
 from stockade.engine import capabilities
 from stockade.errors import InputError
@@ -11,6 +12,9 @@ _ULIMITS = (
     "as", "core", "cpu", "data", "fsize", "locks", "memlock", "msgqueue", "nice", "nofile", "nproc", "rss", "rtprio",
     "rttime", "sigpending", "stack",
 )  # fmt: skip
+_NAMESPACED_SYSCTL = re.compile(
+    r"(net|fs\.mqueue)(\.[\w-]+)+|kernel\.(msgmax|msgmnb|msgmni|sem|shmall|shmmax|shmmni|shm_rmid_forced|domainname)"
+)
 
 
 def check_soundness(spec: CellSpec) -> None:
@@ -37,10 +41,15 @@ def _check_references(spec: CellSpec) -> None:
                     f"Service `{service.name}` joins the network `{attachment.network}`, which is not declared.",
                     "Add it under the top-level `networks`.",
                 )
-        for other in service.depends_on:
+        if service.network_of and (service.networks or service.network_of not in service.depends_on):
+            raise InputError(
+                f"Service `{service.name}` shares the network of `{service.network_of}`.",
+                "Give it no `networks` of its own, and let it depend on that service.",
+            )
+        for other in (*service.depends_on, *service.links.values()):
             if other not in names:
                 raise InputError(
-                    f"Service `{service.name}` has `depends_on: {other}`, and there is no such service.",
+                    f"Service `{service.name}` depends on `{other}`, and there is no such service.",
                     f"Name one of: {', '.join(names)}.",
                 )
     try:
@@ -66,6 +75,12 @@ def _check_process(service: Service) -> None:
     who = f"Service `{service.name}`"
     if unknown := {*service.cap_add, *service.cap_drop} - {*capabilities.ALL, "ALL"}:
         raise InputError(f"{who} names the unknown capability {min(unknown)}.", "Correct it, or remove it.")
+    for name in service.sysctls:
+        if not _NAMESPACED_SYSCTL.fullmatch(name):
+            raise InputError(
+                f"{who} sets the sysctl `{name}`, which would change the whole kernel. Docker refuses that too.",
+                "Remove it. A service may set `net.*`, `fs.mqueue.*` and the `kernel.*` limits of System V IPC.",
+            )
     for name, (soft, hard) in service.ulimits.items():
         if name not in _ULIMITS:
             raise InputError(f"{who} names the unknown ulimit `{name}`.", f"Use one of: {', '.join(_ULIMITS)}.")

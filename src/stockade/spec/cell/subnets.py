@@ -5,10 +5,11 @@ from ipaddress import IPv4Address, IPv4Network
 from typing import TypeVar
 
 from stockade.errors import InputError
-from stockade.spec.cell.cell import CellSpec
+from stockade.spec.cell.cell import CellSpec, Service
 
 Parsed = TypeVar("Parsed", IPv4Address, IPv4Network)
 _POOLS = (IPv4Network("172.28.0.0/16"), IPv4Network("10.77.0.0/16"), IPv4Network("192.168.0.0/16"))
+_LOOPBACK = IPv4Network("127.0.0.0/8")
 # The kernel gives these other meanings, and the gateway lies in 169.254.0.0/16.
 _RESERVED = tuple(map(IPv4Network, ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4")))
 
@@ -49,6 +50,14 @@ def assign_addresses(spec: CellSpec, subnets: dict[str, IPv4Network]) -> dict[tu
             taken.add(address)
             addresses[service, name] = address
     return addresses
+
+
+def own_name_servers(spec: CellSpec, service: Service) -> list[str]:
+    """Those of the service's `dns` that lie on its own networks, or on its loopback."""
+    subnets = choose_subnets(spec)
+    near = [_LOOPBACK, *(subnets[each.network] for each in service.networks)]
+    servers = [_parsed(IPv4Address, each) for each in service.resolver.servers if ":" not in each]
+    return [str(server) for server in servers if any(server in subnet for subnet in near)]
 
 
 def _parsed(kind: type[Parsed], text: str) -> Parsed:
