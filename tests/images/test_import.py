@@ -7,6 +7,7 @@ import sys
 import tarfile
 
 import pytest
+import zstandard
 
 from stockade.errors import InputError
 from stockade.images.store import Store
@@ -58,7 +59,9 @@ async def test_a_tar_and_a_directory_keep_owners_modes_and_capabilities_and_give
 async def test_layers_are_applied_in_order_and_settings_kept(bare_home, tmp_path, form):
     layout = oci_layout(tmp_path / "layout", LAYERS, SETTINGS)
     zstd = ["--dest-compress-format=zstd"] if form == "oci-archive" else []
-    subprocess.run(["skopeo", "copy", "-q", *zstd, f"oci:{layout}", f"{form}:{tmp_path}/image"], check=True)
+    subprocess.run(
+        ["skopeo", "copy", "-q", "--insecure-policy", *zstd, f"oci:{layout}", f"{form}:{tmp_path}/image"], check=True
+    )
     await import_image(form, tmp_path / "image")
     contents = Contents(form)
     assert_faithful(contents)
@@ -81,6 +84,9 @@ async def test_paths_that_point_outside_write_nothing_on_the_host(bare_home, tmp
         pytest.param(lambda: b"", "could not be unpacked", id="empty"),
         pytest.param(lambda: b"FROM debian\n" * 100, "does not look like a tar", id="text"),
         pytest.param(lambda: tar_of({"big": bytes(9000)})[:5000], "Unexpected EOF", id="cut short"),
+        pytest.param(lambda: tar_of({"a": b"1", "b": b"2"})[:1024], "cut short", id="cut between files"),
+        pytest.param(lambda: gzip.compress(tar_of({"a": b"1"}))[:-4], "ended before", id="cut gzip"),
+        pytest.param(lambda: zstandard.compress(tar_of({"a": b"1"}))[:-4], "to the end", id="cut zstd"),
         pytest.param(lambda: tar_of({"far": {"uid": 70000}}), "owner is above 65535", id="high owner"),
         pytest.param(lambda: gzip.compress(tar_of({"big": b"1" * (40 << 20)})), "within 16 MiB", id="too large"),
     ],
@@ -111,6 +117,8 @@ def test_the_commands_import_alias_list_and_remove(bare_home, tmp_path):
     digest = pinned("image", image("import", "mine", str(path), "--json").stdout)["digest"]
     pinned("image alias", image("alias", "python:*", "mine", "--json").stdout)
     pinned("image list", image("list", "--json").stdout)
+    assert pinned("image prune", image("prune", "--unused-for", "30d", "--json").stdout)["removed"] == []
+    assert "expected a size" in image("prune", "--keep", "much").stderr
     listed = image("list").stdout
     assert digest[:19] in listed and "python:*" in listed and "\x1b" not in listed
     refused = image("remove", "python:*", "mine", "mine")

@@ -1,6 +1,10 @@
 """Layered images in real cells."""
 
+import hashlib
+import shutil
+import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -8,16 +12,19 @@ import stockade
 from stockade.cell.storage.packs import MAX_PARTITIONS, group
 from stockade.client.warden import ask
 from stockade.errors import InputError
-from stockade.images.store import Store
+from stockade.images.store import Layer, Record, Store
 from stockade.inputs.images.pull import import_image
 from stockade.spec.cell.cell import MAX_SERVICES, Mount
 from stockade.spec.cell.manifests import MAX_LAYERS
+from stockade.tools.installed import installed_tools
 from stockade.wire.images import ListImages, LookForFiles, RemoveImage
-from tests.images.samples import oci_layout, shell_layer
+from tests.images.samples import oci_layout, shell_layer, tar_of
 from tests.vm.cells import open_cell, policy, service, shell
+from tests.wardens import running_warden
 
 pytestmark = pytest.mark.anyio
 
+RELEASED_IMAGES = Path(__file__).parents[1] / "released/0.1.0/home/images"
 FOLDER = {"type": tarfile.DIRTYPE, "mode": 0o755}
 LOWER = {"data/gone": b"", "data/old/a": b"", "data/again/a": b"", "data/was-folder/a": b"", "data/text": b"lower"}
 UPPER = {
@@ -56,6 +63,15 @@ async def stored(home, tmp_path):
         await ask(RemoveImage(reference=name))
 
 
+def small_layer(folder, files):
+    """Made without the jails, which would take minutes for 1,600."""
+    mkfs = [installed_tools().tree.bin / "mkfs.erofs", "--quiet", "--tar=f", "-T0", "-Uclear", "-b4096"]
+    subprocess.run([*mkfs, disk := folder / "small"], input=tar_of(files), check=True)
+    disk.chmod(0o444)
+    layer = Layer(diff_id=None, disk_sha256=hashlib.sha256(disk.read_bytes()).hexdigest())
+    return layer, disk.rename(folder / layer.file_name)
+
+
 def rules(request, isolation):
     if isolation in ("vm", "nested"):
         request.getfixturevalue("guest")
@@ -82,13 +98,32 @@ async def test_a_cell_and_its_volume_show_the_layers_merged(isolated, stored, ba
 
 @pytest.mark.slow
 @pytest.mark.timeout(3000)
-async def test_sixteen_services_have_a_hundred_layers_each(isolated, stored, base):
-    shared = [base, *({f"layers/{number}": b"", "top": b"%d" % number} for number in range(98))]
-    images = [await stored([*shared, {"top": b"service-%d" % number}]) for number in range(MAX_SERVICES)]
-    services = [service(f"service-{number}", image, networks=()) for number, image in enumerate(images)]
-    async with open_cell(isolated, *services) as cell:
-        for each in services:
-            assert await shell(cell, "set /layers/*; echo $# $(cat /top)", each.name) == f"98 {each.name}"
+async def test_sixteen_services_have_a_hundred_layers_each(isolated, spare_home, base, tmp_path):
+    """In a microVM they share only their base. On the host, so many loop devices would stay in /dev for good."""
+    store, services = Store(spare_home), []
+    with running_warden(spare_home):
+        await import_image("base", oci_layout(tmp_path, [base], {}))
+        for number in range(MAX_SERVICES):
+            name, mark = f"service-{number}", number if "microvm" in isolated else 0
+            files = [*({f"layers/{step}": b"%d\n" % mark, "top": b""} for step in range(98)), {"top": name.encode()}]
+            made = dict(small_layer(spare_home.path, each) for each in files)
+            layers = (*store.resolve("base").record.layers, *made)
+            store.add(Record(name=f"{name}:latest", layers=layers, docker_config={}, origin="a test"), made.values())
+            services.append((service(name, name, networks=()), mark))
+        async with open_cell(isolated, *(each for each, _ in services)) as cell:
+            for each, mark in services:
+                assert (await shell(cell, "cat /layers/* /top", each.name)).split() == [str(mark)] * 98 + [each.name]
+
+
+async def test_an_image_that_the_first_release_stored_runs_under_its_digest(spare_home):
+    shutil.copytree(RELEASED_IMAGES, spare_home.images, dirs_exist_ok=True)
+    with running_warden(spare_home):
+        for isolation in ("container", "gvisor"):
+            async with stockade.open_run({"isolation": isolation}) as run, run.cell("hello:2") as cell:
+                assert await cell.read_file("/greeting") == b"hello\n"
+                used = cell.facts["images"]["default"]
+                assert used["digest"] == "sha256:610e185a7e682c73231212f24c639018680cb3e14fa36df96a8e605f0d43af3a"
+                assert used["substitutions"] == {"hello:2": "greeting:1"}
 
 
 async def test_images_share_their_base_and_the_list_says_so(home, stored, base):

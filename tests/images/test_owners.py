@@ -120,6 +120,8 @@ async def test_content_under_a_pinned_digest_is_a_substitution_unless_it_was_ver
     true_name = "app@" + json.loads((layout / "index.json").read_text())["manifests"][0]["digest"]
     assert (await import_image(true_name, layout)).substitutions == {}
     assert list((await import_image(PINNED, layout)).substitutions) == [PINNED]
+    other_command = ImportImage(name=true_name, origin="a test", budgets=BuildBudgets(), command=("other",))
+    assert list((await ask(other_command, body=[packed(layout)])).substitutions) == [true_name]
 
 
 @pytest.mark.parametrize("name", ["stockade/build:0123", "docker.io/stockade/build", f"sha256:{'1' * 64}"])

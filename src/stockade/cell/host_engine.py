@@ -52,7 +52,10 @@ async def launch(
 
     link = [f"link add cell0 type veth peer name uplink netns /proc/self/fd/{hub}"]
     await in_thread(lambda: ip(link, namespace=outer_network, lend=[hub]))
-    layers = [stack.enter_context(loop_device(disk, read_only=True)) for disk in engine_spec.disks]
+    layers = []
+    for disk in engine_spec.disks:
+        layers.append(stack.enter_context(loop_device(disk, read_only=True)))
+        await asyncio.sleep(0)  # there may be 2,000, and other cells' deadlines are kept on this loop
     layout = Layout(
         init=str(await asyncio.to_thread(init_binary, allocation.home)),
         scratch=stack.enter_context(loop_device(await scratch, read_only=False)),

@@ -1,5 +1,7 @@
 """`stockade image`: stock the store."""
 
+import contextlib
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -7,12 +9,14 @@ from typing import Annotated
 
 import anyio
 import typer
+import yaml
 
-from stockade.cli._output import JsonFlag, PolicyFlag, print_json
+from stockade.cli._output import BAD_INPUT, JsonFlag, PolicyFlag, complain, print_json
 from stockade.client.warden import ask, ask_now
 from stockade.errors import InputError
 from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.images.default import make_default_image
+from stockade.inputs.images.downloads import clear_abandoned
 from stockade.inputs.images.pull import import_image, pull_image
 from stockade.report.terminal import console, printable, table
 from stockade.spec.cell.cell import DEFAULT_IMAGE
@@ -97,6 +101,41 @@ def default(
 
 
 @command.command()
+def stock(
+    target: Annotated[str, typer.Argument(help="A plan, a compose file, or a task as `inspect eval` takes it.")],
+    task_arg: Annotated[list[str] | None, typer.Option("-T", help="NAME=VALUE for the task. Repeat it.")] = None,
+    policy: PolicyFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Pull and build every image that the samples of a plan or a task will need."""
+    from stockade.programme.plans.images import stock_images
+
+    with contextlib.redirect_stdout(sys.stderr):  # a task may print as it loads
+        done = stock_images(target, dict(map(_task_argument, task_arg or [])), policy)
+    if as_json:
+        failures = [{"problem": problem, "samples": samples} for problem, samples in done.failures.items()]
+        print_json({"images": dict(sorted(done.images.items())), "failures": failures})
+    else:
+        for reference, digest in sorted(done.images.items()):
+            print(printable(f"{reference}  {digest}"))
+        for problem, samples in done.failures.items():
+            more = f" and {len(samples) - 5} more" if len(samples) > 5 else ""
+            complain(f"For {', '.join(samples[:5])}{more}: {problem}" if samples else problem)
+    if done.failures:
+        raise typer.Exit(BAD_INPUT)
+
+
+def _task_argument(pair: str) -> tuple[str, object]:
+    """As Inspect reads `-T`: the value is YAML, and text with commas is a list."""
+    name, equals, text = pair.partition("=")
+    with contextlib.suppress(yaml.YAMLError):
+        if equals:
+            value = yaml.safe_load(text)
+            return name.replace("-", "_"), value.split(",") if isinstance(value, str) and "," in value else value
+    raise InputError(f"-T {pair} could not be read.", "Write -T NAME=VALUE.")
+
+
+@command.command()
 def alias(
     name: Annotated[str, typer.Argument(help="What tasks ask for. NAME:* covers every tag and digest.")],
     target: Annotated[str, typer.Argument(help="What they get.")],
@@ -151,13 +190,15 @@ def remove(names: list[str], as_json: JsonFlag = False) -> None:
 
 @command.command()
 def prune(
-    unused_for: Annotated[str | None, typer.Option(help="Remove what no cell has used for this long, as 30d.")] = None,
+    unused_for: Annotated[str | None, typer.Option(help="Remove what has been unused for this long, as 30d.")] = None,
     keep: Annotated[str | None, typer.Option(help="Remove the least lately used down to this size, as 50GiB.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Remove images by age or size, and any layer that no image has. Images in use and aliases' targets stay."""
     done = ask_now(parse(PruneImages, {"unused_for": unused_for, "keep": keep, "dry_run": dry_run}, "the options"))
+    if not dry_run:
+        clear_abandoned()
     if as_json:
         print_json(done.as_json())
         return

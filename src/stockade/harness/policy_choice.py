@@ -39,6 +39,12 @@ class Choice:
             )
 
 
+def policy_for(folder: Path, named: Path | None) -> Policy:
+    """What a first attempt at the task in `folder` would get, for a command that prepares one."""
+    beside = folder / BESIDE_TASK
+    return load_policy(named) if named or _named() or not os.path.lexists(beside) else _narrowing(beside)
+
+
 def without_task() -> Choice:
     """For a provider that is called directly, or by an Inspect that does not let us see the task."""
     lost = adapter.missing(adapter.TASKS)

@@ -2,11 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
-from stockade.images.store import Image, Store
+from stockade.images.store import Image, Store, size_of
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.cell.image import canonical
 
@@ -16,10 +14,6 @@ class Pruned:
     images: list[Image]
     freed_bytes: int
     kept_bytes: int
-
-
-def size_of(disks: Iterable[Path]) -> int:
-    return sum(disk.stat().st_size for disk in disks if disk.exists())
 
 
 def own_sizes(images: list[Image]) -> list[int]:

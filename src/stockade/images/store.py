@@ -97,8 +97,12 @@ class Image:
             "substitutions": self.substitutions,
             "origin": self.record.origin,
             "created": self.record.created,
-            "size_bytes": sum(disk.stat().st_size for disk in self.disks),
+            "size_bytes": size_of(self.disks),
         }
+
+
+def size_of(disks: Iterable[Path]) -> int:
+    return sum(disk.stat().st_size for disk in disks if disk.exists())
 
 
 def build_name(inputs: object, bases: Sequence[Image]) -> str:
@@ -140,7 +144,11 @@ class Store:
         asked, name = canonical(reference), self.substitute(reference)
         for owner in self._visible:
             if record := self._record(owner, name):
-                return self._image(owner, record, {} if name == asked else {asked: name})
+                image = self._image(owner, record, {} if name == asked else {asked: name})
+                if lost := next((disk for disk in image.disks if not disk.exists()), None):
+                    raise InputError(f"The image {name} has lost its layer {lost}.", "Remove it, and stock it again.")
+                self._count_as_used(image)  # a cell is about to follow, and a prune must not come between
+                return image
         return None
 
     def substitute(self, reference: str) -> str:
@@ -233,8 +241,7 @@ class Store:
         keys = Counter(layer.disk_sha256 for layer in layers)
         for image in images:
             keys.update([image.digest, *(layer.disk_sha256 for layer in image.record.layers)])
-            with contextlib.suppress(OSError):
-                os.utime(_file(self._names(image.owner), image.reference))
+            self._count_as_used(image)
         _held.update(keys)
         try:
             yield
@@ -277,6 +284,10 @@ class Store:
         for pack in sizes:
             pack.unlink()
         return sum(sizes.values())
+
+    def _count_as_used(self, image: Image) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(_file(self._names(image.owner), image.reference))
 
     def _folder(self, owner: int) -> Path:
         return self.home.images / "users" / str(owner) if owner else self.home.images

@@ -29,7 +29,7 @@ _KERNEL_ARGUMENTS = (
 class Firecracker:
     name: HypervisorName = "firecracker"
     kvm = True
-    max_disks = 15  # it has 19 interrupt lines on x86, and four go to other devices
+    max_disks = 15  # it has 19 interrupt lines on x86, and the network, vsock, VMGenID and VMClock take four
     max_cpus = MAX_CPUS
     overhead_mib = 64
 

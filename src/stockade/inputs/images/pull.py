@@ -10,8 +10,10 @@ from anyio.lowlevel import RunVar
 
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
-from stockade.inputs.images.registry import Registry
-from stockade.inputs.images.tools import counted, output_of, progress, read_file, say, scratch_folder, turn
+from stockade.inputs.images.downloads import download_folder
+from stockade.inputs.images.logins import login_options
+from stockade.inputs.images.registry import Registry, host_of
+from stockade.inputs.images.tools import counted, output_of, progress, read_file, say, turn
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.cell.image import DIGEST, canonical
 from stockade.spec.plan.loading import load_policy
@@ -54,19 +56,32 @@ def warn_if_incomplete(image: ImageDetails, name: str) -> None:
 async def pull_image(reference: str, *, policy: Policy | None = None) -> StoredImage:
     """Fetch the layers that the store lacks. The warden checks each against the image's digests."""
     name = canonical(reference)
+    async with login_options(host_of(name)) as login:
+        while True:
+            with download_folder() as folder:
+                if image := await _pull(name, Registry(name, folder, login), policy):
+                    return image
+
+
+async def _pull(name: str, registry: Registry, policy: Policy | None) -> StoredImage | None:
+    """None if a layer that was left out, because the store had it, has been removed meanwhile."""
 
     def failure(complaint: str) -> Exception:
         return HostError(f"The download of {name} could not be read: {complaint}", "Pull it again.")
 
-    with scratch_folder() as folder:
-        registry = Registry(name, folder)
-        async with contextlib.AsyncExitStack() as turns:
-            async with _download_bar(f"Pulling {name}", folder):
-                offer = await registry.offer()
-                await registry.download(offer, await _claim([diff_id for diff_id, _ in offer.layers or ()], turns))
-            origin = f"{name} (manifest {offer.manifest})"
+    async with contextlib.AsyncExitStack() as turns:
+        async with _download_bar(f"Pulling {name}", registry.layout):
+            offer = await registry.offer()
+            diff_ids = [diff_id for diff_id, _ in offer.layers or ()]
+            await registry.download(offer, fetched := await _claim(diff_ids, turns))
+        origin, size = f"{name} (manifest {offer.manifest})", _size(registry.layout)
+        try:
             async with output_of(["tar", "-cC", registry.layout, "."], failure) as archive:
-                return await store_archive(name, archive, origin, f"Unpacking {name}", _size(folder), policy=policy)
+                return await store_archive(name, archive, origin, f"Unpacking {name}", size, policy=policy)
+        except InputError:
+            if set((await ask(FindMissingLayers(diff_ids=diff_ids))).diff_ids) <= set(fetched):
+                raise
+    return None
 
 
 async def _claim(diff_ids: list[str], turns: contextlib.AsyncExitStack) -> list[str]:

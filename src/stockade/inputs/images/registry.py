@@ -3,11 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from stockade.errors import InputError
+from stockade.inputs.images.logins import HELPER_FIX
 from stockade.inputs.images.tools import run_tool
 from stockade.spec.cell.image import repository
 from stockade.spec.cell.manifests import Configuration, Manifest, digest_of_bytes, read_document
@@ -26,16 +27,16 @@ class Offer:
     layers: list[tuple[str, str]] | None  # each diff id and blob digest; Docker's oldest format states none
 
 
+def host_of(name: str) -> str:
+    return name.partition("/")[0] if re.match(r"localhost/|[^/]*[.:][^/]*/", name) else "docker.io"
+
+
 class Registry:
-    def __init__(self, name: str, folder: Path) -> None:
-        self._name, self.layout = name, folder / "layout"
-        self._host = name.partition("/")[0] if re.match(r"localhost/|[^/]*[.:][^/]*/", name) else "docker.io"
+    def __init__(self, name: str, folder: Path, login: Sequence[str]) -> None:
+        self._name, self._host, self.layout = name, host_of(name), folder / "layout"
         # As Docker does for a registry on this host.
         self._is_local = bool(re.fullmatch(r"(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", self._host))
-        self._options = ["--retry-times=2"]
-        if helper := _default_helper(self._host):
-            (folder / "auth.json").write_text(json.dumps({"credHelpers": {self._host: helper}}))
-            self._options.append(f"--authfile={folder}/auth.json")
+        self._options = ["--retry-times=2", *login]
 
     async def offer(self) -> Offer:
         top = await self._inspect(self._name)
@@ -83,7 +84,7 @@ class Registry:
         if re.search(r"(?i)too ?many ?requests", reason):
             fix = f"The registry limits how often you may pull. Wait, or {log_in}."
         elif "docker-credential-" in reason or "error getting credentials" in reason:
-            fix = "Check that the credential helper named in Docker's config.json is on PATH, and works."
+            fix = HELPER_FIX
         elif re.search(r"unauthorized|authentication required|denied|invalid username", reason):
             fix = f"Check the name, and {log_in}."
         elif re.search(r"x509|HTTP response to HTTPS", reason):
@@ -93,17 +94,6 @@ class Registry:
                 f"Check the name. With no registry, use `stockade image import` or `stockade image alias {name} OTHER`."
             )
         return InputError(f"{name} could not be pulled: {reason}", fix)
-
-
-def _default_helper(host: str) -> str | None:
-    """Docker's `credsStore`, if it holds a login for the host. skopeo itself reads only `credHelpers`."""
-    path = Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), "config.json")
-    try:
-        settings = json.loads(path.read_bytes())
-        is_stored = settings["auths"][host] == {} and host not in settings.get("credHelpers", {})
-        return str(settings["credsStore"]) if is_stored else None
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
 
 
 def _skopeo_reason(complaint: str) -> str:

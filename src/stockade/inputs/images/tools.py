@@ -122,10 +122,14 @@ async def run_tool(
         return b"".join([chunk async for chunk in chunks])
 
 
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_root() -> Path:
     """Images are large, and /tmp is often memory."""
-    with tempfile.TemporaryDirectory(prefix="stockade-", dir=os.environ.get("TMPDIR") or "/var/tmp") as folder:
+    return Path(os.environ.get("TMPDIR") or "/var/tmp")
+
+
+@contextlib.contextmanager
+def scratch_folder(prefix: str = "stockade-") -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=scratch_root()) as folder:
         yield Path(folder).absolute()
 
 

@@ -86,8 +86,9 @@ async def import_(warden: Warden, call: Call, asked: ImportImage) -> StoredImage
         ):
             made = await unpack(place, call.body(), asked.origin, budgets.disk, is_tree=asked.is_tree, known=known)
             settings = made.docker_config | ({"Cmd": list(asked.command)} if asked.command else {})
+            verified = made.verified if settings == made.docker_config else ()
             record = Record(
-                name=name, layers=made.layers, docker_config=settings, origin=asked.origin, verified=made.verified
+                name=name, layers=made.layers, docker_config=settings, origin=asked.origin, verified=verified
             )
             return StoredImage(**store.add(record, made.disks).describe())
 
