@@ -1,7 +1,6 @@
 import hashlib
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import anyio
@@ -11,7 +10,7 @@ from hypothesis import settings
 from stockade.inputs.images.default import ensure_default_image
 from stockade.spec.home import Home
 from tests.vm.fixtures import guest  # noqa: F401
-from tests.wardens import TOOLS_HOME, lend_tools, running_warden
+from tests.wardens import TOOLS_HOME, running_warden, spare_of
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
@@ -21,6 +20,7 @@ _OWNER = __file__ + os.environ.get("PYTEST_XDIST_WORKER", "")
 HOME = Home(Path("/var/tmp/stockade-tests-" + hashlib.sha256(_OWNER.encode()).hexdigest()[:8]))
 os.environ["STOCKADE_HOME"] = str(HOME.path)
 os.environ.pop("STOCKADE_POLICY", None)
+os.environ.pop("STOCKADE_HOST", None)
 os.environ["XDG_STATE_HOME"] = f"{HOME.path}-state"
 os.environ["PATH"] += f":{TOOLS_HOME.tools_bin}"  # for the tests' own networks and archives
 
@@ -64,12 +64,6 @@ def home(warden):
 @pytest.fixture
 def spare_home(home, monkeypatch):
     """A home with the same images and no warden, for a test that kills one or starts it in its own way."""
-    spare = Home(Path(tempfile.mkdtemp(prefix="stockade-spare-", dir=home.path.parent)))
-    spare.path.chmod(0o755)
-    lend_tools(spare)
-    for kept in ("images", "programs", "guest"):
-        if (home.path / kept).exists():
-            shutil.copytree(home.path / kept, spare.path / kept, copy_function=os.link, symlinks=True)
-    monkeypatch.setenv("STOCKADE_HOME", str(spare.path))
-    yield spare
-    shutil.rmtree(spare.path)
+    with spare_of(home) as spare:
+        monkeypatch.setenv("STOCKADE_HOME", str(spare.path))
+        yield spare

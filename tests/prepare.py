@@ -10,6 +10,7 @@ import anyio
 
 from stockade.errors import StockadeError
 from stockade.host.install import Wishes, install_tools
+from tests.remote.sshd import unpack_sshd
 from tests.wardens import GO_CACHES, TOOLS_HOME
 
 PROGRAMS = {
@@ -52,6 +53,7 @@ if __name__ == "__main__":
     if wanted:
         print("Installing", ", ".join(wanted))
         install(wanted)
+    unpack_sshd()
     os.environ.update(GO_CACHES)
     try:
         anyio.run(install_tools, TOOLS_HOME, Wishes())

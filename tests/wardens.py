@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -18,6 +20,20 @@ def lend_tools(home: Home):
     home.path.mkdir(mode=0o755, parents=True, exist_ok=True)
     if not os.path.lexists(home.tools):
         home.tools.symlink_to(TOOLS_HOME.tools)
+
+
+@contextlib.contextmanager
+def spare_of(home: Home):
+    spare = Home(Path(tempfile.mkdtemp(prefix="stockade-spare-", dir=home.path.parent)))
+    spare.path.chmod(0o755)
+    lend_tools(spare)
+    for kept in ("images", "programs", "guest"):
+        if (home.path / kept).exists():
+            shutil.copytree(home.path / kept, spare.path / kept, copy_function=os.link, symlinks=True)
+    try:
+        yield spare
+    finally:
+        shutil.rmtree(spare.path)
 
 
 def wait_until(condition, timeout_s=60, what="the condition"):

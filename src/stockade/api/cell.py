@@ -7,9 +7,10 @@ from typing import Any
 
 import anyio
 
+from stockade.client.kept_evidence import KeptEvidence
+from stockade.client.transport import Place
 from stockade.client.warden import Lease, ask
 from stockade.errors import CellDiedError, CommandTimeoutError, OutputLimitError
-from stockade.spec.home import Home
 from stockade.spec.quantities import show_size
 from stockade.wire.cells import CellEnded, CellOpened, CloseCell, Exec, ReadFile, WriteFile
 
@@ -43,8 +44,14 @@ class Cell:
     saw and the teardown verdict.
     """
 
-    def __init__(self, lease: Lease[CellOpened, CellEnded], home: Home, services: Sequence[str]) -> None:
-        self._lease, self._home = lease, home
+    def __init__(
+        self,
+        lease: Lease[CellOpened, CellEnded],
+        home: Place,
+        services: Sequence[str],
+        kept: KeptEvidence | None = None,
+    ) -> None:
+        self._lease, self._home, self._kept = lease, home, kept
         self.id: str = lease.ready.cell
         self.facts: dict[str, Any] = {"cell": self.id, "isolation": lease.ready.isolation, **lease.ready.facts}
         self.services = tuple(services)
@@ -93,7 +100,15 @@ class Cell:
         _refuse_nul(path, user)
         chunks: list[bytes] = []
         asked = ReadFile(cell=self.id, service=service, user=user, path=path, limit=limit)
-        await ask(asked, home=self._home, on_data=chunks.append)
+        room = limit
+
+        def keep(chunk: bytes) -> None:
+            nonlocal room
+            if (room := room - len(chunk)) < 0:  # the warden refuses first, if it is honest
+                raise OutputLimitError(f"{path} is larger than {show_size(limit)}.")
+            chunks.append(chunk)
+
+        await ask(asked, home=self._home, on_data=keep)
         return b"".join(chunks)
 
     async def write_file(
@@ -117,7 +132,8 @@ class Cell:
                 if self.summary is None:
                     with contextlib.suppress(CellDiedError):
                         await ask(CloseCell(cell=self.id), home=self._home)
-                    self.summary = (await self._lease.exchange.reply()).summary
+                    summary = (await self._lease.exchange.reply()).summary
+                    self.summary = await self._kept.account_of(summary) if self._kept else summary
                 return self.summary
         finally:
             self._lease.exchange.close()

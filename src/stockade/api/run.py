@@ -12,6 +12,10 @@ from typing import Any
 import anyio
 
 from stockade.api.cell import Cell
+from stockade.client.kept_evidence import KeptEvidence
+from stockade.client.known_hosts import KnownHost, meet_for_work
+from stockade.client.remote import Remote
+from stockade.client.transport import Place, chosen_place
 from stockade.client.warden import Lease, take_lease
 from stockade.engine.framing import Message
 from stockade.errors import InputError
@@ -21,7 +25,7 @@ from stockade.inputs.images.pull import ensure_image
 from stockade.inputs.policy_files import gather
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Labels, Network, Service
 from stockade.spec.document import parse
-from stockade.spec.home import Home
+from stockade.spec.hosts import kept_home
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
 from stockade.wire.cells import OpenCell
@@ -31,30 +35,49 @@ from stockade.wire.runs import OpenRun, RunOpened
 PolicySource = Mapping[str, Any] | str | os.PathLike[str] | None
 OnNotice = Callable[[dict[str, Any]], object]
 _CLOSE_TIMEOUT_S = 300
+_LAST_SEAL_S = 30
 
 
 class Run:
     """`isolation` is what the policy came to on this host, and `notices` say what the host's ceiling took from it."""
 
-    def __init__(self, lease: Lease[RunOpened, Done], home: Home) -> None:
+    def __init__(self, lease: Lease[RunOpened, Done], home: Place, asked: Policy) -> None:
         self._lease, self._home = lease, home
         self.id: str = lease.ready.run
         self.isolation: str = lease.ready.isolation
         self.notices: list[str] = lease.ready.notices
-        self.evidence: Path = home.evidence / self.id
+        self._kept: KeptEvidence | None = None
+        self._host: Message | None = None  # as in the conditions, if it is another machine
         self._policy = parse(Policy, lease.ready.policy | {"isolation": self.isolation}, "the warden's answer")
+        if isinstance(home, Remote):
+            # These name the variables and files that this process reads and sends, so a host has no say in them.
+            own = {"compose": asked.compose.within(self._policy.compose), "egress": asked.egress, "build": asked.build}
+            self._policy = self._policy.model_copy(update=own)
+            self._kept = KeptEvidence(home, self.id, lease.exchange.hang_up)
+        self.evidence: Path = (kept_home(home.name) if isinstance(home, Remote) else home).evidence / self.id
 
     @classmethod
     async def _open(
-        cls, policy: Policy | PolicySource = None, conditions: Message | None = None, home: Home | None = None
+        cls, policy: Policy | PolicySource = None, conditions: Message | None = None, home: Place | None = None
     ) -> "Run":
         if isinstance(policy, Mapping):
             policy = parse(Policy, policy, "the policy")
         elif not isinstance(policy, Policy):
             policy = load_policy(Path(policy) if policy else None)
-        home = home or Home.from_environment()
-        asked = OpenRun(policy=policy, conditions=conditions or {})
-        return cls(await take_lease(asked, home, [gather(policy.egress)]), home)
+        home, conditions, files = home or chosen_place(), conditions or {}, gather(policy.egress)
+        if isinstance(home, Remote):
+            facts = await meet_for_work(home)
+            conditions = conditions | {"host": {"name": home.name, "configuration": facts.configuration()}}
+        lease = await take_lease(OpenRun(policy=policy, conditions=conditions), home, [files])
+        try:
+            run = cls(lease, home, policy)
+            if run._kept:
+                run._host = conditions["host"]
+                await run._kept.begin()
+        except BaseException:
+            lease.exchange.close()
+            raise
+        return run
 
     async def _close(self) -> None:
         """Destroy the cells that are left, and seal the evidence."""
@@ -62,6 +85,10 @@ class Run:
             with anyio.fail_after(_CLOSE_TIMEOUT_S, shield=True):
                 self._lease.exchange.end()
                 await self._lease.exchange.reply()
+            if self._kept:
+                with anyio.move_on_after(_LAST_SEAL_S, shield=True):
+                    await self._kept.finish()
+                await self._kept.finish()  # captures can be large, so the wait for them may be interrupted
         finally:
             self._lease.exchange.close()
 
@@ -73,10 +100,12 @@ class Run:
         on_notice: OnNotice | None = None,
     ) -> Cell:
         """Open a cell whose images are in the store. The caller closes it."""
+        if isinstance(self._home, Remote):
+            KnownHost(self._home.name).require_in_use()
         asked = OpenCell(run=self.id, spec=spec, labels=labels or Labels())
         body = archive(copies, self._policy.budgets.disk) if copies else None
         lease = await take_lease(asked, self._home, body, on_notice and (lambda notice: on_notice(notice.as_json())))
-        return Cell(lease, self._home, [service.name for service in spec.services])
+        return Cell(lease, self._home, [service.name for service in spec.services], self._kept)
 
     @contextlib.asynccontextmanager
     async def _cell(
@@ -114,7 +143,7 @@ class Run:
                     on_notice({"notice": "policy", "reason": notice})
             spec, copies = await compose.stock(project, self._policy), project.copies
         else:
-            if self._home == Home.from_environment():
+            if self._home == chosen_place():
                 await ensure_image(image or DEFAULT_IMAGE, policy=self._policy)
             spec = lone_service(image or DEFAULT_IMAGE)
         async with self._cell(spec, copies, labels, on_notice) as cell:
@@ -129,7 +158,7 @@ def lone_service(image: str = DEFAULT_IMAGE, **fields: Any) -> CellSpec:
 
 @contextlib.asynccontextmanager
 async def run_under(
-    policy: Policy | PolicySource, *, conditions: Message | None = None, home: Home | None = None
+    policy: Policy | PolicySource, *, conditions: Message | None = None, home: Place | None = None
 ) -> AsyncIterator[Run]:
     """`open_run` for Stockade's own use. `conditions` go into the first event of the evidence."""
     run = await Run._open(policy, conditions, home)

@@ -33,6 +33,9 @@ def command(
         str | None, typer.Option(help="Whose members may use it. Default: `stockade`, if it exists.")
     ] = None,
     unit: Annotated[bool, typer.Option("--unit", help="Print a systemd unit that does this, and exit.")] = False,
+    stdio: Annotated[
+        bool, typer.Option("--stdio", help="Join standard input and output to the warden. A client runs this over SSH.")
+    ] = False,
 ) -> None:
     """Run the warden until it is stopped. Root needs none: its commands start one by themselves."""
     import grp
@@ -41,6 +44,13 @@ def command(
     from stockade.spec.home import Home
 
     home = Home.from_environment()
+    if stdio:
+        from stockade.client.relay import relay
+
+        if group or unit:
+            raise InputError("--stdio goes with no other flag.", "Leave the others out.")
+        relay(home)
+        return
     if unit:
         words = [sys.executable, "-P", "-m", "stockade", "serve", *(["--group", group] if group else [])]
         print(_UNIT.format(home=_quoted(f"STOCKADE_HOME={home.path}"), command=" ".join(map(_quoted, words))), end="")

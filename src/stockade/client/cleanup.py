@@ -3,14 +3,16 @@
 import os
 
 from stockade.client.warden import ask
+from stockade.spec.hosts import named_address
 from stockade.wire.cells import ListCells
-from stockade.wire.host import Sweep
+from stockade.wire.host import DescribeHost, Sweep
 from stockade.wire.orders import Kill
 
 
 async def clean_up(cell: str | None) -> str:
     """Destroy that cell, or all of the caller's, and whatever dead ones left."""
-    names = [cell] if cell else [row.cell for row in (await ask(ListCells())).cells if row.uid == os.geteuid()]
+    uid = (await ask(DescribeHost())).uid if named_address() else os.geteuid()
+    names = [cell] if cell else [row.cell for row in (await ask(ListCells())).cells if row.uid == uid]
     killed = (await ask(Kill(names=names, reason="inspect sandbox cleanup"))).cells if names else []
     swept = (await ask(Sweep())).swept
     left = [name for name, teardown in swept.items() if not teardown.verified]

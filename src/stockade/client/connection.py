@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import contextvars
 import os
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Protocol, TypeVar
 
@@ -14,14 +15,18 @@ import anyio
 import sniffio
 from pydantic import ValidationError
 
-from stockade.client.transport import Transport
+from stockade.client import heartbeat
+from stockade.client.transport import Link, Transport
 from stockade.engine.framing import CHUNK_BYTES, HEADER, Kind, ProtocolError, decode_header, encode, pack, unpack
-from stockade.errors import HostError
+from stockade.errors import HostError, StockadeError
 from stockade.wire.failures import Failure, WardenGoneError
 from stockade.wire.message import Reply
-from stockade.wire.version import Hello, mismatch
+from stockade.wire.version import BEAT, BEATS, Hello, mismatch
 
 Said = TypeVar("Said", bound=Reply)
+_GREETING_PATIENCE_S = 150  # a host may have to start its warden first
+_LINGER_S = 10  # a link is slow to make, so it outlasts its last request by about this
+_MAX_UNSENT_BYTES = 64 << 20
 _pumps: set[asyncio.Task[None]] = set()  # asyncio keeps only a weak reference to a task
 
 
@@ -52,25 +57,54 @@ class Connection:
         self._streams: dict[int, Stream] = {}
         self._last_number = 0
         self._pumping = anyio.CancelScope()
+        self._writing = threading.Lock()  # the heartbeat writes too
+        self._silent_beats = 0
+        self._failure: StockadeError | None = None
         self.closed = False
 
     @classmethod
     async def greet(cls, transport: Transport) -> "Connection":
         connection = cls(transport)
         try:
-            connection.send(Kind.NOTE, 0, pack(Hello.ours().as_json()))
-            kind, _, payload = await connection._next_frame()
-            if kind is Kind.ERROR:
-                raise decode(Failure, payload).as_error()
-            if refusal := mismatch(Hello.ours(), decode(Hello, payload)):
-                raise refusal
+            await (connection._greet_far(transport.link) if transport.link else connection._greet(Hello.ours()))
         except BaseException as error:
             transport.close()
             if isinstance(error, ProtocolError):
                 raise broken(error) from None
             raise
-        _in_background(connection._pump)
+        in_background(connection._pump)
         return connection
+
+    async def _greet(self, ours: Hello) -> None:
+        self.send(Kind.NOTE, 0, pack(ours.as_json()))
+        kind, _, payload = await self._next_frame()
+        if kind is Kind.ERROR:
+            raise decode(Failure, payload).model_copy(update={"errno": None}).as_error()
+        if refusal := mismatch(ours, decode(Hello, payload)):
+            raise refusal
+
+    async def _greet_far(self, link: Link) -> None:
+        try:
+            with anyio.move_on_after(_GREETING_PATIENCE_S):
+                return await self._greet(Hello.ours(link.lease_s))
+        except WardenGoneError as gone:
+            raise await anyio.to_thread.run_sync(link.failure) or gone from None
+        except ProtocolError:
+            fix = "See that its login scripts print nothing, and that any forced command is `stockade serve --stdio`."
+            raise HostError(f"What {link.name} sent is not a warden's greeting.", fix) from None
+        except StockadeError as error:
+            raise HostError(f"{link.name}: {error.message}", error.fix) from None
+        raise HostError(f"{link.name} did not answer in {_GREETING_PATIENCE_S} s.", "Run `stockade doctor` on it.")
+
+    def hang_up(self, failure: StockadeError) -> None:
+        """Every request ends with this, and the warden destroys what they held."""
+        self._failure, self.closed = self._failure or failure, True
+        self._pumping.cancel()
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Credit is the warden's word, and one that reads nothing could grant it without end."""
+        return len(self._unsent) > _MAX_UNSENT_BYTES
 
     def add(self, stream: Stream) -> int:
         self._last_number += 1
@@ -78,27 +112,45 @@ class Connection:
         return self._last_number
 
     def remove(self, number: int) -> None:
-        if self._streams.pop(number, None) and not self._streams:
+        if self._streams.pop(number, None) and not self._streams and not self._transport.link:
             self.closed = True
             self._pumping.cancel()
 
     def send(self, kind: Kind, number: int, payload: bytes = b"") -> None:
         """It never waits, so no cancellation can leave half a frame. Each stream's window bounds what piles up."""
         if not self.closed:
-            self._unsent += encode(kind, number, payload)
+            with self._writing:
+                self._unsent += encode(kind, number, payload)
             if not self._backed_up.is_set() and not self._write_some():
                 self._backed_up.set()
 
     def _write_some(self) -> bool:
         """Whether all has gone."""
-        try:
-            while self._unsent:
-                del self._unsent[: os.write(self._transport.outgoing, self._unsent)]
-        except BlockingIOError:
-            return False
-        except OSError:  # the warden has hung up, and its reason may still be there to read
-            self._unsent.clear()
+        with self._writing:
+            try:
+                while self._unsent:
+                    del self._unsent[: os.write(self._transport.outgoing, self._unsent)]
+            except BlockingIOError:
+                return False
+            except OSError:  # the warden has hung up, and its reason may still be there to read
+                self._unsent.clear()
         return True
+
+    def _beat(self) -> None:
+        with self._writing:
+            self._unsent += b"" if self._unsent else BEAT
+        self._write_some()
+
+    async def _mind(self, link: Link) -> None:
+        """It counts beats and not seconds, so that a stall of this process is not held against the host."""
+        heartbeat.start(self._beat, interval_s := link.lease_s / BEATS)
+        idle_s, last_number = 0.0, self._last_number
+        while self._silent_beats <= BEATS and idle_s < _LINGER_S:
+            self._silent_beats += 1
+            await anyio.sleep(interval_s)
+            idle_s = 0 if self._streams or last_number != self._last_number else idle_s + interval_s
+            last_number = self._last_number
+        self.hang_up(WardenGoneError(f"{link.name} was silent for {link.lease_s:g} s, so its cells are lost."))
 
     async def _write_backlog(self) -> None:
         while True:
@@ -127,25 +179,30 @@ class Connection:
             if not part:
                 raise WardenGoneError
             self._received += part
+            self._silent_beats = 0
 
     async def _pump(self) -> None:
-        failure: HostError = WardenGoneError()
+        link = self._transport.link
         try:
             with self._pumping:
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._write_backlog)
+                    if link:
+                        group.start_soon(self._mind, link)
                     try:
                         with contextlib.suppress(WardenGoneError):
                             await self._deliver()
                     except ProtocolError as error:
-                        failure = broken(error)
+                        self._failure = broken(error)
                     self.closed = True
                     group.cancel_scope.cancel()
         finally:
             self.closed = True
+            heartbeat.stop(self._beat)
             self._transport.close()
+            lost = link and WardenGoneError(f"The link to {link.name} or its warden has gone, and its cells with it.")
             for stream in list(self._streams.values()):
-                stream.finish(failure)
+                stream.finish(self._failure or lost or WardenGoneError())
 
     async def _deliver(self) -> None:
         while True:
@@ -154,7 +211,7 @@ class Connection:
                 stream.deliver(kind, payload)
 
 
-def _in_background(work: Callable[[], Coroutine[None, None, None]]) -> None:
+def in_background(work: Callable[[], Coroutine[None, None, None]]) -> None:
     """Inspect opens a cell in one call and closes it in another, so no task group can span a connection's life."""
     if sniffio.current_async_library() == "trio":
         import trio

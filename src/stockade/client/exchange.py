@@ -10,6 +10,7 @@ import anyio
 
 from stockade.client.connection import Connection, decode
 from stockade.engine.framing import CHUNK_BYTES, CREDIT, WINDOW_BYTES, Kind, ProtocolError, pack
+from stockade.errors import StockadeError
 from stockade.wire.failures import Failure, WardenGoneError
 from stockade.wire.message import Answer
 from stockade.wire.notes import Note, WindowSize
@@ -17,12 +18,16 @@ from stockade.wire.notes import Note, WindowSize
 Body = Iterable[bytes] | AsyncIterable[bytes]
 OnBytes = Callable[[bytes], object] | None
 OnNote = Callable[[Note], object] | None
+_CRUMBS = 1024
 
 
 class Exchange(Generic[Answer]):
     """Closing it before the reply has come cancels the request."""
 
-    def __init__(self, connection: Connection, opening: bytes, reply_type: type[Answer], on_note: OnNote) -> None:
+    def __init__(
+        self, connection: Connection, opening: bytes, reply_type: type[Answer], on_note: OnNote, screen: OnBytes = None
+    ) -> None:
+        self._screen = screen
         self._connection, self._reply_type, self._on_note = connection, reply_type, on_note
         self._context = contextvars.copy_context()  # a note is heard as part of the sample that asked
         self._unread: deque[tuple[Kind, bytes]] = deque()
@@ -85,10 +90,15 @@ class Exchange(Generic[Answer]):
         self._send(Kind.CANCEL)
         self.finish(WardenGoneError())
 
+    def hang_up(self, failure: StockadeError) -> None:
+        """End this request and every other on its connection, if it is still under way."""
+        if not self.finished:
+            self._connection.hang_up(failure)
+
     def deliver(self, kind: Kind, payload: bytes) -> None:
         if kind in (Kind.DATA, Kind.STDERR) and 0 < len(payload) <= self._their_credit:
             self._their_credit -= len(payload)
-            self._unread.append((kind, payload))
+            self._keep(kind, payload)
         elif kind is Kind.CREDIT and len(payload) == CREDIT.size:
             self._our_credit = min(WINDOW_BYTES, self._our_credit + CREDIT.unpack(payload)[0])
         elif kind is Kind.NOTE:
@@ -107,6 +117,16 @@ class Exchange(Generic[Answer]):
             self._connection.remove(self._number)
             self._changed.set()
 
+    def _keep(self, kind: Kind, payload: bytes) -> None:
+        """Crumbs that pile up are joined, or a window of single bytes would cost a hundred times its size."""
+        for back in (-1, -2) if len(self._unread) > _CRUMBS else ():
+            if self._unread[back][0] is kind:
+                if len(self._unread[back][1]) < _CRUMBS:
+                    self._unread[back] = (kind, self._unread[back][1] + payload)
+                    return
+                break
+        self._unread.append((kind, payload))
+
     def _hear(self, note: Note) -> None:
         try:
             if self._on_note:
@@ -117,11 +137,15 @@ class Exchange(Generic[Answer]):
 
     async def _send_piece(self, piece: bytes) -> bool:
         """Whether more is wanted."""
+        if self._screen:
+            self._screen(piece)
         for start in range(0, len(piece), CHUNK_BYTES):
             chunk = piece[start : start + CHUNK_BYTES]
             await anyio.lowlevel.checkpoint()
             while self._our_credit < len(chunk) and not self.finished:
                 await self.changed()
+            while self._connection.is_backed_up and not self.finished:
+                await anyio.sleep(0.05)
             self._our_credit -= len(chunk)
             self._send(Kind.DATA, chunk)
         return not self.finished

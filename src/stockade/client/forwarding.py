@@ -11,7 +11,6 @@ from anyio.abc import SocketAttribute, SocketListener, SocketStream
 
 from stockade.client.warden import begin, take_lease
 from stockade.errors import InputError, StockadeError
-from stockade.spec.home import Home
 from stockade.wire.ports import Connect, OpenForward
 
 _LOOPBACK = "127.0.0.1"
@@ -35,7 +34,7 @@ async def forward(cell: str, service: str, port: int, local_port: int, on_listen
                 pass
 
     async with await _listen(local_port) as listener:
-        held = await take_lease(OpenForward(cell=cell, service=service, port=port), Home.from_environment())
+        held = await take_lease(OpenForward(cell=cell, service=service, port=port))
         with contextlib.closing(held.exchange):
             on_listening(f"{_LOOPBACK}:{listener.extra(SocketAttribute.local_port)}")
             async with anyio.create_task_group() as group:

@@ -1,4 +1,4 @@
-"""Starts a warden for root when none is listening."""
+"""Dials this machine's warden, and starts one for root when none is listening."""
 
 import fcntl
 import os
@@ -9,6 +9,7 @@ import time
 
 from stockade.errors import HostError
 from stockade.spec.home import Home
+from stockade.wire.failures import WardenGoneError
 
 _IDLE_S = 30
 _START_TIMEOUT_S = 90
@@ -33,6 +34,24 @@ def connect(home: Home) -> socket.socket:
     with socket.socket(socket.AF_UNIX) as dialling:
         dialling.connect(str(home.socket))
         return socket.socket(fileno=dialling.detach())
+
+
+def dial(home: Home) -> socket.socket:
+    """Connect, and as root start a warden first if none is listening. WardenGoneError if it left at once."""
+    try:
+        return connect(home)
+    except PermissionError:
+        fix = "Join the group that `stockade serve --group` names, then log in again; or use sudo."
+        raise HostError(f"You may not use the warden at {home.socket}.", fix) from None
+    except OSError:
+        if os.geteuid() != 0:
+            fix = "Run `sudo stockade serve --group GROUP` with a group of yours, or use sudo."
+            raise HostError(f"No warden is listening at {home.socket}.", fix) from None
+    start_warden(home)
+    try:
+        return connect(home)
+    except OSError:
+        raise WardenGoneError from None
 
 
 def listening(home: Home) -> bool:

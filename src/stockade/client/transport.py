@@ -1,6 +1,6 @@
 """A way to a warden. The connection needs nothing of it but a pair of byte streams."""
 
-import os
+import contextlib
 import socket
 import sys
 from collections.abc import Callable
@@ -8,10 +8,24 @@ from dataclasses import dataclass
 
 import anyio
 
-from stockade.client.launcher import connect, start_warden
+from stockade.client.launcher import connect, dial
+from stockade.client.remote import Carrier, Remote, lease_seconds
+from stockade.client.ssh import SshHost
 from stockade.errors import HostError
 from stockade.spec.home import Home
-from stockade.wire.failures import WardenGoneError
+from stockade.spec.hosts import named_address
+
+# Where a warden is: at a home on this machine, or on another host.
+Place = Home | Remote
+
+
+@dataclass(frozen=True)
+class Link:
+    """A transport to another host can fail without closing, and before there is a warden to say why."""
+
+    name: str
+    lease_s: float
+    failure: Callable[[], HostError | None]
 
 
 @dataclass(frozen=True)
@@ -21,27 +35,26 @@ class Transport:
     incoming: int
     outgoing: int
     close: Callable[[], None]
+    link: Link | None = None
 
 
-async def reach(home: Home) -> Transport:
-    connected = await _dial(home)
+def chosen_place() -> Place:
+    """The host that STOCKADE_HOST names, or else this machine."""
+    return SshHost(address) if (address := named_address()) else Home.from_environment()
+
+
+async def reach(place: Place) -> Transport:
+    if isinstance(place, Remote):
+        lease_s, carrier = lease_seconds(), Carrier(place)
+        return Transport(carrier.incoming, carrier.outgoing, carrier.close, Link(place.name, lease_s, carrier.failure))
+    connected = await _dial(place)
     return Transport(connected.fileno(), connected.fileno(), connected.close)
 
 
 async def _dial(home: Home) -> socket.socket:
     if sys.platform != "linux":
-        raise HostError("Cells need a Linux host.", "`report`, `audit` and `select` work here; run the rest on Linux.")
-    try:
+        fix = "Set STOCKADE_HOST=ssh://HOST to use one. `report`, `audit` and `select` work without."
+        raise HostError("Cells need a Linux host.", fix)
+    with contextlib.suppress(OSError):
         return connect(home)
-    except PermissionError:
-        fix = "Join the group that `stockade serve --group` names, then log in again; or use sudo."
-        raise HostError(f"You may not use the warden at {home.socket}.", fix) from None
-    except OSError:
-        if os.geteuid() != 0:
-            fix = "Run `sudo stockade serve --group GROUP` with a group of yours, or use sudo."
-            raise HostError(f"No warden is listening at {home.socket}.", fix) from None
-    await anyio.to_thread.run_sync(start_warden, home)
-    try:
-        return connect(home)
-    except OSError:
-        raise WardenGoneError from None
+    return await anyio.to_thread.run_sync(dial, home)

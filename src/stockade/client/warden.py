@@ -11,10 +11,11 @@ from anyio.lowlevel import RunVar
 
 from stockade.client.connection import Connection, broken, decode
 from stockade.client.exchange import Body, Exchange, OnBytes, OnNote
-from stockade.client.transport import reach
+from stockade.client.model_keys import KeyScreen
+from stockade.client.remote import Remote
+from stockade.client.transport import Place, chosen_place, reach
 from stockade.engine.framing import MAX_MESSAGE_BYTES, ProtocolError, pack
 from stockade.errors import InputError
-from stockade.spec.home import Home
 from stockade.wire.failures import WardenGoneError
 from stockade.wire.message import Answer, LeaseRequest, Ready, Request
 from stockade.wire.notes import Note, Notice
@@ -28,13 +29,13 @@ class _Line:
     connection: Connection | None = None
 
 
-_lines: RunVar[dict[Home, _Line]] = RunVar("lines")  # a connection belongs to the event loop that opened it
+_lines: RunVar[dict[Place, _Line]] = RunVar("lines")  # a connection belongs to the event loop that opened it
 
 
 async def ask(
     request: Request[Answer],
     *,
-    home: Home | None = None,
+    home: Place | None = None,
     body: Body | None = None,
     on_progress: Callable[[str], object] | None = None,
     on_data: OnBytes = None,
@@ -75,14 +76,14 @@ class Lease(Generic[Ready, Answer]):
 
 async def take_lease(
     request: LeaseRequest[Ready, Answer],
-    home: Home,
+    home: Place | None = None,
     body: Body | None = None,
     on_notice: Callable[[Notice], object] | None = None,
 ) -> Lease[Ready, Answer]:
     opened: list[Ready] = []
 
     def hear(note: Note) -> None:
-        if note.ready is not None:
+        if note.ready is not None and not opened:
             try:
                 opened.append(decode(request.ready_type(), pack(note.ready)))
             except ProtocolError as error:
@@ -105,21 +106,23 @@ async def take_lease(
     return Lease(opened[0], exchange)
 
 
-async def begin(request: Request[Answer], home: Home | None = None, on_note: OnNote = None) -> Exchange[Answer]:
+async def begin(request: Request[Answer], home: Place | None = None, on_note: OnNote = None) -> Exchange[Answer]:
     """For a caller that feeds the request itself, and closes it."""
     opening = pack({"op": type(request).__name__, "arguments": request.as_json()})
     if len(opening) > MAX_MESSAGE_BYTES:
         raise InputError("The request is larger than 8 MiB.", "Pass large data as input or as a file.")
-    home = home or Home.from_environment()
+    home = home or chosen_place()
+    if screen := KeyScreen(home.name).check if isinstance(home, Remote) else None:
+        screen(opening)
     if (lines := _lines.get(None)) is None:
         _lines.set(lines := defaultdict(_Line))
     async with (line := lines[home]).dialling:
         if line.connection is None or line.connection.closed:
             line.connection = await _connect(home)
-        return Exchange(line.connection, opening, request.reply_type(), on_note)
+        return Exchange(line.connection, opening, request.reply_type(), on_note, screen)
 
 
-async def _connect(home: Home) -> Connection:
+async def _connect(home: Place) -> Connection:
     # A warden that is leaving hangs up in place of its greeting, and the next try starts a new one.
     for attempt in range(_GREETINGS):
         transport = await reach(home)

@@ -10,6 +10,7 @@ from stockade.evidence.events import FORMAT, Event
 from stockade.evidence.packing import PACKED, unpack
 from stockade.spec.files import open_regular
 from stockade.spec.home import Home
+from stockade.spec.hosts import kept_homes
 from stockade.spec.versions import NewerFormatError, is_newer
 
 EVENTS, SEAL, CAPTURES = "events.jsonl", "seal.json", "captures"
@@ -21,8 +22,9 @@ def find_run(name: str | Path, home: Home) -> Path:
     path = Path(name)
     if path.name in (EVENTS, SEAL) and path.parent.is_dir():
         return path.parent
-    for folder in (path, home.evidence / path):
-        if (folder / EVENTS).exists() or (folder / SEAL).exists() or _is_listed(folder, home):
+    homes = [home, *kept_homes().values()]
+    for folder in (path, *(each.evidence / path for each in homes)):
+        if (folder / EVENTS).exists() or (folder / SEAL).exists() or any(_is_listed(folder, each) for each in homes):
             return folder
     raise InputError(
         f"{name}: not a run's evidence, since no {EVENTS} or {SEAL} is there.",
@@ -48,12 +50,12 @@ def read_events(folder: Path) -> Iterator[Event]:
         with open_regular(path) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
                 if line.endswith(b"\n") or len(line) == MAX_LINE_BYTES:
-                    yield from _events_in(line, f"{path}, line {number}")
+                    yield from events_in(line, f"{path}, line {number}")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.", "Read it as root or as the user who ran it.") from None
 
 
-def _events_in(line: bytes, source: str) -> list[Event]:
+def events_in(line: bytes, source: str) -> list[Event]:
     try:
         record = json.loads(line)
         if (version := record.pop("v")) != FORMAT:

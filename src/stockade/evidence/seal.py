@@ -82,12 +82,15 @@ def _spelled(value: object) -> bytes:
 
 
 def read_seal(path: Path) -> Seal:
+    with open_regular(path) as file:
+        return parse_seal(file.read(MAX_SEAL_BYTES), path)
+
+
+def parse_seal(raw: bytes, source: object) -> Seal:
     """The seal, if it is byte for byte what its own key signed. Else ValueError.
 
     NewerFormatError comes only once the signature holds, or an edit of `v` would turn tampering into a call to upgrade.
     """
-    with open_regular(path) as file:
-        raw = file.read(MAX_SEAL_BYTES)
     version = None
     try:
         body = json.loads(raw)
@@ -98,7 +101,7 @@ def read_seal(path: Path) -> Seal:
             raise InvalidSignature
     except (InvalidSignature, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ValueError("its signature does not match" + doubt_of_version(version)) from None
-    check_version(body, path, "v")
+    check_version(body, source, "v")
     try:
         seal = Seal(**body)
     except TypeError:
@@ -137,6 +140,11 @@ def read_public_key(path: Path) -> str:
     return key.public_bytes_raw().hex()
 
 
+def spelled_public_key(key: str) -> bytes:
+    public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key))
+    return public.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+
+
 def signing_key(home: Home) -> Ed25519PrivateKey:
     """This host's key, made on first use."""
     path, pem = home.path / "evidence.key", serialization.Encoding.PEM
@@ -157,7 +165,7 @@ def signing_key(home: Home) -> Ed25519PrivateKey:
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise HostError(f"{path}: not an Ed25519 private key.", "Restore it, or move it away to have a new one made.")
-    public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
+    public = spelled_public_key(key.public_key().public_bytes_raw().hex())
     published = public_key_path(home)
     if not published.exists() or published.read_bytes() != public:
         replace_file(published, public, 0o644)

@@ -6,7 +6,7 @@ from pathlib import Path
 from stockade.errors import InputError
 from stockade.evidence.folder import EVENTS, SEAL
 from stockade.evidence.verify import Verification, verify
-from stockade.spec.home import Home
+from stockade.spec.hosts import evidence_homes
 
 WHERE_FIX = "Name its folder with --evidence."
 
@@ -16,11 +16,12 @@ def find_evidence(
 ) -> tuple[Path, Verification] | None:
     """The first folder that holds the run, and how it verifies. None is a gap: it says nothing of tampering.
 
-    Each of `folders` is the run's or the one above it. Then come the path in the log, and this host's evidence.
+    Each of `folders` is the run's or the one above it. Then come the path in the log, this host's evidence,
+    and the copies of other hosts'.
     """
     places = [place for folder in folders for place in (folder / run, folder)]
     refusal, nameless = None, None
-    for place in [*places, recorded, Home.from_environment().evidence / run]:
+    for place in [*places, recorded, *(home.evidence / run for home in evidence_homes())]:
         try:
             # A folder that was made for this run, and is still there, must hold it.
             is_its_own = (place.name == run and place.is_dir()) or (place == recorded and _holds_a_run(place))

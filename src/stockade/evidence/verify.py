@@ -56,6 +56,12 @@ def verify(folder: Path, key: Path | None = None, head: str | None = None, run: 
     return replace(found, state="unsealed", problem=f"{cause}. {seal.events} of {events} events are signed.")
 
 
+def next_link(link: bytes, line: bytes) -> bytes | None:
+    """The hash that a line ends in, if it follows from `link`."""
+    following = hashlib.sha256(link + line[:-_ENDING]).hexdigest().encode()
+    return following if line[-_ENDING:] == b',"hash":"%s"}\n' % following else None
+
+
 def _regular(path: Path) -> Path:
     if not path.is_file():
         raise _BrokenError(f"{path.name} was removed.")
@@ -66,13 +72,12 @@ def _follow(path: Path, seal: Seal, wanted: str | None) -> tuple[int, str]:
     link, count = first_link(seal.run).encode(), 0
     if not seal.sealed and not seal.events and not path.exists():
         return 0, link.decode()
-    sought, sha256, signed = wanted.encode(errors="replace") if wanted else None, hashlib.sha256, seal.events
+    sought, signed = wanted.encode(errors="replace") if wanted else None, seal.events
     with _regular(path).open("rb") as file:
         while line := file.readline(MAX_LINE_BYTES):
             if count >= signed and seal.sealed:
                 raise _BrokenError(f"{EVENTS} goes on after line {count}, where it was sealed.")
-            following = sha256(link + line[:-_ENDING]).hexdigest().encode()
-            if line[-_ENDING:] != b',"hash":"%s"}\n' % following:
+            if not (following := next_link(link, line)):
                 if count >= signed and not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES:
                     break  # the crash came in the middle of a write
                 raise _BrokenError(f"{EVENTS}, line {count + 1}: edited, cut short, moved, or after a removed line.")

@@ -17,6 +17,7 @@ from stockade.cell.allocation import IDS_PER_ALLOCATION, Allocation
 from stockade.cell.waiting import in_thread
 from stockade.engine.cgroups import Cgroup
 from stockade.errors import HostError
+from stockade.evidence.holds import place_hold
 from stockade.spec.home import Home
 
 FORMAT_VERSION = 1
@@ -117,6 +118,8 @@ class Ledger:
             self._entry(allocation.id).unlink(missing_ok=True)
         else:
             log.error("site %s was not wholly destroyed: %s", allocation.id, verdict)
+            with contextlib.suppress(OSError):
+                place_hold(self._home, f"the destruction of cell {allocation.id} was not verified")
         return verdict
 
     def _take_any_block(self, name: str) -> int:

@@ -11,6 +11,7 @@ from stockade.errors import InputError
 class Principal:
     uid: int
     pid: int  # for the evidence
+    is_remote: bool = False  # by its own word, which gains it nothing
 
     @classmethod
     def of_peer(cls, connected: socket.socket) -> "Principal":

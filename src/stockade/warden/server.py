@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from pydantic import ValidationError
 
@@ -60,8 +61,11 @@ class Server:
     async def serve(self, caller: Principal, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, ProtocolError, ValidationError):
             async with asyncio.timeout(_GREETING_TIMEOUT_S):
-                theirs, ours = Hello.model_validate(unpack((await read_frame(reader))[2])), Hello.ours()
-            if self._idle_s and not self._sessions and (theirs != ours or self._was_upgraded()):
+                theirs = Hello.model_validate(unpack((await read_frame(reader))[2]))
+            ours, caller = Hello.ours(theirs.lease_s), replace(caller, is_remote=bool(theirs.lease_s))
+            # A client on another machine would only start this same release again.
+            is_other = theirs != ours and not caller.is_remote
+            if self._idle_s and not self._sessions and (is_other or self._was_upgraded()):
                 self._leaving.set()
             if self._leaving.is_set():
                 return
@@ -69,7 +73,8 @@ class Server:
                 writer.write(encode(Kind.ERROR, 0, pack(Failure.of(refusal).as_json())))
                 return
             writer.write(encode(Kind.NOTE, 0, pack(ours.as_json())))
-            self._sessions.add(session := asyncio.create_task(Session(self._warden, caller, reader, writer).serve()))
+            serving = Session(self._warden, caller, reader, writer).serve(theirs.lease_s)
+            self._sessions.add(session := asyncio.create_task(serving))
             try:
                 await asyncio.wait([session])
             finally:

@@ -17,7 +17,7 @@ from stockade.warden.principal import Principal
 from stockade.warden.warden import Warden
 from stockade.wire.failures import Failure, GuestFileError, WardenGoneError
 from stockade.wire.message import Handler, Reply
-from stockade.wire.version import UPGRADE_WARDEN
+from stockade.wire.version import BEAT, BEATS, UPGRADE_WARDEN
 
 MAX_CALLS = 10_000
 _FRAMES_IN_A_TURN = 32
@@ -44,19 +44,30 @@ class Session:
     ) -> None:
         self._warden, self._caller, self._reader, self._writer = warden, caller, reader, writer
         self._calls: dict[int, tuple[Call, asyncio.Task[Reply]]] = {}
-        self._last_number = 0
+        self._last_number = self._silent_beats = 0
 
-    async def serve(self) -> None:
-        """Until the client hangs up or breaks the protocol. All that it holds ends with it."""
+    async def serve(self, lease_s: float | None = None) -> None:
+        """Until the client hangs up, breaks the protocol or is silent for `lease_s`. All that it holds ends with it."""
+        beating = [asyncio.create_task(self._beat(lease_s))] if lease_s else []
         try:
             for count in itertools.count(1):
                 self._take(*await read_frame(self._reader))
+                self._silent_beats = 0
                 if count % _FRAMES_IN_A_TURN == 0:  # reading from a full buffer never yields
                     await asyncio.sleep(0)
                 if self._writer.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
                     await self._writer.drain()  # a client that reads no replies may not go on asking
         finally:
-            await cancel_and_wait(*(task for _, task in self._calls.values()))
+            await cancel_and_wait(*beating, *(task for _, task in self._calls.values()))
+
+    async def _beat(self, lease_s: float) -> None:
+        """It counts beats and not seconds, so that a stall of this host is not held against the client."""
+        while self._silent_beats <= BEATS:
+            self._silent_beats += 1
+            self._writer.write(BEAT)
+            await asyncio.sleep(lease_s / BEATS)
+        log.warning("a client of uid %d was silent for %g s, so its cells are destroyed", self._caller.uid, lease_s)
+        self._writer.transport.abort()
 
     def _take(self, kind: Kind, number: int, payload: bytes) -> None:
         if kind is Kind.OPEN:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from stockade.cell.cell import Cell
-from stockade.errors import CellDiedError, InputError
+from stockade.errors import CellDiedError, HostError, InputError
+from stockade.evidence.holds import read_hold
 from stockade.spec.home import Home
 from stockade.spec.policy.ceiling import under_ceiling
 from stockade.spec.policy.host_policy import read_host_policy
@@ -30,6 +31,12 @@ class Warden:
         """A client's policy under the host's ceiling, if there is one, and what that took from it."""
         ceiling = read_host_policy(self.home)
         return under_ceiling(policy, ceiling) if ceiling else (policy, [])
+
+    def require_in_use(self, caller: Principal) -> None:
+        """Those on the host itself may still start cells, since they have to find out what happened."""
+        if caller.is_remote and (held := read_hold(self.home)):
+            fix = "Find out what happened. If the host is sound, run `sudo stockade hosts clear` on it."
+            raise HostError(f"This host is out of use: {held.reason}.", fix)
 
     def find_run(self, name: str, caller: Principal) -> LiveRun:
         if (run := self.runs.get(name)) and caller.may_use(run.uid) and not run.closing:

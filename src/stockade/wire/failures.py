@@ -2,9 +2,12 @@
 
 import os
 
+from pydantic import Field
+
 from stockade import errors
 from stockade.wire.message import Reply
 
+_MAX_TEXT = 100_000
 _KINDS = {
     name: kind
     for name, kind in vars(errors).items()
@@ -22,15 +25,17 @@ class GuestFileError(Exception):
 
 
 class WardenGoneError(errors.HostError):
-    def __init__(self) -> None:
-        super().__init__("The warden has gone, and its cells with it.", "Run again; `stockade doctor` checks the host.")
+    """Or the link to it. Either way its cells are lost, and their work is worth running again."""
+
+    def __init__(self, message: str = "The warden has gone, and its cells with it.") -> None:
+        super().__init__(message, "Run again; `stockade doctor` checks the host.")
 
 
 class Failure(Reply):
     kind: str = errors.StockadeError.__name__
     message: str = ""
     fix: str | None = None
-    errno: int | None = None
+    errno: int | None = Field(None, ge=0, lt=4096)
     path: str = ""
 
     @classmethod
@@ -46,4 +51,5 @@ class Failure(Reply):
             return OSError(self.errno, os.strerror(self.errno), self.path)
         if self.kind == WardenGoneError.__name__:
             return WardenGoneError()
-        return _KINDS.get(self.kind, errors.StockadeError)(self.message, self.fix)
+        fix = self.fix and self.fix[:_MAX_TEXT]
+        return _KINDS.get(self.kind, errors.StockadeError)(self.message[:_MAX_TEXT], fix)

@@ -9,10 +9,11 @@ from stockade.spec.policy.policy import Policy
 from stockade.wire.message import Done, LeaseRequest, Reply, Request
 
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+RunId = Annotated[str, Field(pattern=r"^[0-9]{8}-[0-9]{6}-[0-9a-f]{6}$")]  # a client makes a folder of that name
 
 
 class RunOpened(Reply):
-    run: str
+    run: RunId
     isolation: Isolation
     policy: dict[str, Any]  # under the host's ceiling, and without `response`
     notices: list[str]

@@ -9,12 +9,12 @@ from typing import Any
 import anyio
 
 from stockade.api.run import open_run
+from stockade.client.transport import Place
 from stockade.client.warden import ask
 from stockade.errors import HostError, StockadeError
 from stockade.host.compatibility.signs import SIGNS, affected
 from stockade.inputs.images.default import make_default_image
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Labels, Network, Service
-from stockade.spec.home import Home
 from stockade.wire.images import FindImage, LookForFiles
 
 TOOLS_IMAGE = "stockade/tools"
@@ -107,7 +107,7 @@ async def run_trials(
     raise HostError(f"The trials did not run in {image} under {isolation}: {reason}", "Use an image with Python 3.9+.")
 
 
-async def tool_warnings(spec: CellSpec, isolation: str, home: Home | None = None) -> list[str]:
+async def tool_warnings(spec: CellSpec, isolation: str, home: Place | None = None) -> list[str]:
     """A sentence for each stocked image that holds tools which the warden's runsc breaks. No cell is started."""
     if isolation not in ("gvisor", "nested"):
         return []

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from stockade.errors import InputError
 from stockade.inputs.images.logins import HELPER_FIX
-from stockade.inputs.images.tools import run_tool
+from stockade.inputs.images.tools import run_tool, tools_bin
 from stockade.spec.cell.image import repository
 from stockade.spec.cell.manifests import Configuration, Manifest, digest_of_bytes, read_document
-from stockade.tools.installed import installed_tools
 from stockade.tools.tree import ARCHITECTURE
 
 _SIGNATURE_POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
@@ -80,7 +79,7 @@ class Registry:
 
     def _failure(self, complaint: str) -> Exception:
         reason, name, host = _skopeo_reason(complaint), self._name, self._host
-        log_in = f"log in with `docker login` or `{installed_tools().tree.bin}/skopeo login {host}`"
+        log_in = f"log in with `docker login` or `{Path(tools_bin() or '', 'skopeo')} login {host}`"
         if re.search(r"(?i)too ?many ?requests", reason):
             fix = f"The registry limits how often you may pull. Wait, or {log_in}."
         elif "docker-credential-" in reason or "error getting credentials" in reason:

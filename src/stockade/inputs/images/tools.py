@@ -1,6 +1,7 @@
 """What the client needs to stock the store: the tools, progress bars, and one turn at a time for each job."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import shutil
@@ -18,6 +19,7 @@ from stockade.engine.framing import CHUNK_BYTES
 from stockade.errors import HostError, InputError
 from stockade.spec.files import open_stream
 from stockade.spec.home import Home
+from stockade.spec.hosts import client_home, named_address
 from stockade.tools.installed import installed_tools
 
 if TYPE_CHECKING:
@@ -71,11 +73,21 @@ async def read_file(path: Path) -> AsyncIterator[bytes]:
         raise InputError(f"{path}: {error.strerror}.", "Give a path that you can read.") from None
 
 
-def _program(name: str, wrappers: Path) -> str:
+def tools_bin() -> Path | None:
+    """A machine whose cells run on another host needs no set-up, and then uses its own `skopeo` and `tar`."""
+    try:
+        return installed_tools().tree.bin
+    except HostError:
+        if named_address():
+            return None
+        raise
+
+
+def _program(name: str, wrappers: Path | None) -> str:
     """One of the tools, or else the user's own, such as `docker`."""
     if path := shutil.which(name, path=wrappers) or shutil.which(name):
         return path
-    raise HostError(f"`{name}` is not installed on this host.", "Install it, or put it on PATH.")
+    raise HostError(f"`{name}` is not installed on this machine.", "Install it, or put it on PATH.")
 
 
 @contextlib.asynccontextmanager
@@ -87,8 +99,10 @@ async def output_of(
     cwd: Path | None = None,
 ) -> AsyncIterator[AsyncIterator[bytes]]:
     """What a tool prints. If it fails, the stream raises before its end, so that half an archive is never stored."""
-    wrappers = installed_tools().tree.bin
-    command = [wrappers / "setpriv", "--pdeathsig", "TERM", _program(str(argv[0]), wrappers), *argv[1:]]
+    wrappers = tools_bin()
+    command = [_program(str(argv[0]), wrappers), *argv[1:]]
+    if wrappers:
+        command = [wrappers / "setpriv", "--pdeathsig", "TERM", *command]
     with tempfile.TemporaryFile() as errors:
         process = await anyio.open_process(
             command, stdin=subprocess.DEVNULL, stderr=errors, env=os.environ | dict(env or {}), cwd=cwd
@@ -136,7 +150,27 @@ def scratch_folder(prefix: str = "stockade-") -> Iterator[Path]:
 @contextlib.asynccontextmanager
 async def turn(job: str) -> AsyncIterator[None]:
     """Wait until no other task or process is at this job. The kernel frees the turn of one that dies."""
-    key = hashlib.sha256(f"{os.geteuid()} {Home.from_environment().path} {job}".encode()).hexdigest()
+    place = named_address() or Home.from_environment().path
+    key = hashlib.sha256(f"{os.geteuid()} {place} {job}".encode()).hexdigest()
+    async with (_turn_by_socket if sys.platform == "linux" else _turn_by_file)(key):
+        yield
+
+
+@contextlib.asynccontextmanager
+async def _turn_by_file(key: str) -> AsyncIterator[None]:
+    (folder := client_home().path / "turns").mkdir(parents=True, exist_ok=True)
+    with (folder / key).open("ab") as token:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(token, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            await anyio.sleep(0.2)
+        yield
+
+
+@contextlib.asynccontextmanager
+async def _turn_by_socket(key: str) -> AsyncIterator[None]:
+    """Only Linux has these sockets. They need no folder, which a user without a home would lack."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as token:
         while True:
             with contextlib.suppress(OSError):

@@ -31,6 +31,7 @@ from stockade.wire.message import Done
 
 @OpenCell.handler
 async def open_cell(warden: Warden, call: Call, asked: OpenCell) -> CellEnded:
+    warden.require_in_use(call.caller)
     run = warden.find_run(asked.run, call.caller)
     cell_config = run.cell_config(asked.spec, asked.labels)
     has_copies = any(mount.kind == "copy" for service in asked.spec.services for mount in service.mounts)

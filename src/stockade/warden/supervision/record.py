@@ -19,6 +19,7 @@ from stockade.warden.supervision.alert_sender import AlertSender
 
 UNRECORDED_FIX = "Free some space under STOCKADE_HOME, or make it writable, and run again."
 _DELIVERY_PATIENCE_S = 5
+OPEN_RECORDS: dict[Path, "Record"] = {}  # by folder, for those who follow one as it grows
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Record:
         self._senders: list[AlertSender] = []
         self._closed = False
         self._unsent = 0
+        self.grown = asyncio.Event()  # wakes those who are waiting, and does not stay set
         # By cell: what writes the events that it holds back, so that a cell's records stay in order.
         self.before_next: dict[str | None, Callable[[], None]] = {}
         try:
@@ -51,6 +53,7 @@ class Record:
                 raise
         except OSError as error:
             raise HostError(f"Evidence cannot be kept in {home.evidence}: {error.strerror}.", UNRECORDED_FIX) from None
+        OPEN_RECORDS[self.folder] = self
 
     @property
     def head(self) -> Fields:
@@ -73,6 +76,7 @@ class Record:
             flush()
         fields = {"alert": True, **fields} if alert else fields
         seq, line = self.chain.append(cell, kind, ring, risk or KINDS[kind].risk, fields)
+        self._wake_followers()
         if alert:
             self._unsent += 1
             log.warning("alert: %s", line.decode().rstrip())
@@ -109,7 +113,17 @@ class Record:
 
     async def close(self) -> None:
         self._closed = True
-        await asyncio.shield(self._loop.run_in_executor(None, self._close))
+        closing = self._loop.run_in_executor(None, self._close)
+        closing.add_done_callback(self._strike_out)
+        await asyncio.shield(closing)
+
+    def _strike_out(self, _: object) -> None:
+        OPEN_RECORDS.pop(self.folder, None)
+        self._wake_followers()
+
+    def _wake_followers(self) -> None:
+        self.grown.set()
+        self.grown.clear()
 
     def _close(self) -> None:
         try:

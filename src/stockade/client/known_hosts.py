@@ -1,0 +1,102 @@
+"""What this user knows of another host: its pinned key, its account of itself, and whether it is out of use."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+
+from stockade.client.remote import Remote
+from stockade.client.warden import ask
+from stockade.errors import HostError, StockadeError
+from stockade.evidence.holds import Hold, clear_hold, place_hold, read_hold
+from stockade.evidence.seal import public_key_path, read_public_key, replace_file, spelled_public_key
+from stockade.spec.hosts import kept_home
+from stockade.spec.text import printable
+from stockade.wire.host import DescribeHost, HoldHost, HostFacts
+
+
+class KnownHost:
+    def __init__(self, name: str) -> None:
+        self.name, self.home = name, kept_home(name)
+
+    def key(self) -> str | None:
+        return read_public_key(path) if (path := public_key_path(self.home)).exists() else None
+
+    def pin(self, key: str) -> None:
+        with self._writing():
+            replace_file(public_key_path(self.home), spelled_public_key(key), 0o644)
+
+    def held(self) -> Hold | None:
+        return read_hold(self.home)
+
+    def hold(self, reason: str) -> None:
+        with self._writing():
+            if place_hold(self.home, reason):
+                _say(f"{self.name} is now out of use: {reason}.")
+
+    def clear(self) -> None:
+        with self._writing():
+            clear_hold(self.home)
+
+    def refusal(self, reason: str) -> HostError:
+        fix = f"Find out what happened. If the host is sound, run `stockade hosts clear {self.name}`."
+        return HostError(f"{self.name} is out of use: {reason}.", fix)
+
+    def require_in_use(self) -> None:
+        if held := self.held():
+            raise self.refusal(held.reason)
+
+    def keep_ceiling(self, facts: HostFacts) -> None:
+        """So that a policy can be read as the host will read it, where no event loop is at hand."""
+        with self._writing():
+            if facts.ceiling is None:
+                self.home.host_policy.unlink(missing_ok=True)
+            else:
+                replace_file(self.home.host_policy, json.dumps(facts.ceiling).encode(), 0o600, durable=False)
+
+    def make_folder(self) -> None:
+        self.home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self.make_folder()
+            yield
+        except OSError as error:
+            fix = "Set XDG_STATE_HOME to a folder that you can write to."
+            raise HostError(f"Cannot write in {self.home.path}: {error.strerror}.", fix) from None
+
+
+async def meet(remote: Remote) -> HostFacts:
+    """Ask a host what it is. Its key is pinned the first time, and any other is refused from then on."""
+    known, facts = KnownHost(remote.name), await ask(DescribeHost(), home=remote)
+    if (pinned := known.key()) is None:
+        known.pin(facts.key)
+        _say(f"{remote.name} is new here. Its evidence key {facts.key} is now pinned.")
+    elif pinned != facts.key:
+        raise HostError(
+            f"{remote.name} now signs its evidence with the key {facts.key}, and {pinned} is pinned.",
+            f"If you know why it changed, run `stockade hosts pin {remote.name} --key evidence.pub` with its new one.",
+        )
+    known.keep_ceiling(facts)
+    return facts
+
+
+async def meet_for_work(remote: Remote) -> HostFacts:
+    """As `meet`, but a host that is out of use is refused, whether it says so itself or not."""
+    (known := KnownHost(remote.name)).require_in_use()
+    facts = await meet(remote)
+    if facts.held:
+        raise known.refusal(facts.held.reason)
+    return facts
+
+
+async def share_hold(remote: Remote) -> None:
+    """Tell a host that this user has taken it out of use, so that it refuses other clients too."""
+    if held := KnownHost(remote.name).held():
+        with contextlib.suppress(StockadeError):
+            await ask(HoldHost(reason=held.reason), home=remote)
+
+
+def _say(notice: str) -> None:
+    print(f"stockade: {printable(notice)}", file=sys.stderr)

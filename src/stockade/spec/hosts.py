@@ -1,0 +1,74 @@
+"""Which host is meant, if it is not this machine, and where the client keeps what it knows of each."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from stockade.errors import InputError
+from stockade.spec.home import Home
+
+HOST_VARIABLE = "STOCKADE_HOST"
+# No part can begin with a dash, or hold what a shell would act on where the user's configuration expands it.
+_SSH = re.compile(
+    r"ssh://(?:(?P<user>\w[\w.@-]{0,63})@)?(?P<host>\w[\w.-]{0,127}|\[[0-9A-Fa-f:.]{2,45}\])(?::(?P<port>[0-9]{1,5}))?/?",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class SshAddress:
+    user: str | None
+    host: str
+    port: int | None
+
+    @property
+    def name(self) -> str:
+        """Without the user, since every account there reaches the same warden and the same key."""
+        return f"ssh://{self.host}" + (f":{self.port}" if self.port else "")
+
+    def __str__(self) -> str:
+        return self.name.replace("//", f"//{self.user}@") if self.user else self.name
+
+
+def parse_address(text: str) -> SshAddress:
+    """Raises ValueError."""
+    found = _SSH.fullmatch(text.strip())
+    if not found or (found["port"] and not 0 < int(found["port"]) < 65536):
+        raise ValueError("expected ssh://[USER@]HOST[:PORT]")
+    return SshAddress(found["user"], found["host"], int(found["port"]) if found["port"] else None)
+
+
+def address_from(text: str, source: str) -> SshAddress:
+    try:
+        return parse_address(text)
+    except ValueError as error:
+        fix = "Put any other setting in ~/.ssh/config, and name its `Host` here."
+        raise InputError(f"{source}: {text[:200]!r} is not a host: {error}.", fix) from None
+
+
+def named_address() -> SshAddress | None:
+    """None means this machine."""
+    text = os.environ.get(HOST_VARIABLE, "").strip()
+    return address_from(text, HOST_VARIABLE) if text else None
+
+
+def client_home() -> Home:
+    """The user's own state. It is laid out as a warden's home is, as far as it goes."""
+    return Home(Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "stockade").absolute())
+
+
+def kept_home(name: str) -> Home:
+    """A host's pinned key, and the copies of its evidence. Whatever reads a warden's home can read this."""
+    return Home(client_home().path / "hosts" / quote(name, safe=""))
+
+
+def kept_homes() -> dict[str, Home]:
+    """By the name of each host that this user has met."""
+    return {unquote(path.name): Home(path) for path in sorted((client_home().path / "hosts").glob("*/"))}
+
+
+def evidence_homes() -> list[Home]:
+    """Wherever a run that is named by its id may lie."""
+    return [Home.from_environment(), *kept_homes().values()]
