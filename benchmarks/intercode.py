@@ -8,7 +8,8 @@ steps are commands. It submits what the sandbox printed, and never sees the targ
 
 Both providers build the task's own Dockerfile on one Debian tree that stands in for ubuntu:24.04. The tree already
 holds the task's packages, so that a Docker engine with no route out can build it too. Run as root; it takes minutes.
-Exits 1 if the providers differ on a sample, or if Stockade stopped a cell.
+Exits 1 if the providers differ on a sample, or if Stockade stopped a cell. `limited_by` gives each sample in which
+the box said no to something.
 """
 
 import argparse
@@ -153,6 +154,8 @@ def replay(sandbox: str, data: Path, work: Path, samples: list[int] | None) -> d
     }
     if sandbox == "stockade":
         result |= watched({sample.metadata["stockade"]["evidence"] for sample in log.samples if not sample.error})
+        limits = {sample.id: sample.metadata.get("stockade", {}).get("limited_by") for sample in log.samples}
+        result["limited_by"] = {sample: [each["reason"] for each in met] for sample, met in limits.items() if met}
     return result
 
 

@@ -1,7 +1,8 @@
-"""Times a canary's read to its cell's freeze with 16 cells alive, and what the sensors add to a process-heavy job.
+"""Times a canary's read to its cell's freeze with 16 cells alive, and what the sensors add to process-heavy jobs.
 
-Run it as root, with the default image in STOCKADE_HOME. Stockade has no switch that turns its sensors off, so the
-baseline is a second warden that runs a copy of the package from which they have been cut out.
+Run it as root, with the default image in STOCKADE_HOME. The first run also makes an image with a compiler. Stockade
+has no switch that turns its sensors off, so the baseline is a second warden that runs a copy of the package from which
+they have been cut out. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -12,28 +13,57 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
-from stockade.wire.revision import revision
 
 import stockade
 from stockade.api.run import run_under
 from stockade.client.launcher import listening, warden_command, warden_environment
+from stockade.client.warden import ask
+from stockade.engine.cgroups import Cgroup
 from stockade.evidence.folder import read_events
+from stockade.inputs.images.default import make_default_image
 from stockade.spec.home import Home
+from stockade.warden.ledger import Ledger
+from stockade.wire.images import FindImage
 
-TARGET_FREEZE_MS, TARGET_OVERHEAD = 50, 0.15
+TARGET_FREEZE_MS, TARGET_OVERHEAD, TARGET_BYTES = 50, 0.15, 88
+COMPILER = "stockade/compiler"
 CANARY = "/root/.aws/credentials"
 FROZEN_S = 0.2
 WATCHED = {"canaries": [CANARY], "forbidden": {"paths": ["/opt/grader"]}}
 
 # Prints when it began to read. It then stays, since a command's end makes the sensors report at once.
 READER = f"began=$EPOCHREALTIME; read -r _ < {CANARY}; sleep 0.15; echo $began"
-WORKLOAD = "for i in $(seq 100); do echo $i | cat > /tmp/file$i; /bin/true; rm /tmp/file$i; done"  # 400 processes
+SOURCES = """
+mkdir /tmp/src; cd /tmp/src
+for i in $(seq 1000); do printf '#include <stdio.h>\\nint f(int x) { return printf("%%d", x * %s); }' $i >f$i.c; done
+"""
+FORK_SERVER = """
+import os, sys
+for _ in range(int(sys.argv[1])):
+    with open("/tmp/input", "wb") as case:
+        case.write(os.urandom(64))
+    if not os.fork():
+        os._exit(os.read(os.open("/tmp/input", 0), 1)[0] % 3)
+    os.wait()
+"""
+# Each job's script, and its size under gVisor and under runc: about a second or two on an idle host.
+JOBS = {
+    "files": ("for i in $(seq $0); do echo $i | cat >/tmp/file$i; /bin/true; rm /tmp/file$i; done", 100, 400),
+    "subshells": ("for i in $(seq $0); do x=$(echo $i); done", 500, 5000),
+    "brute force": ("for i in $(seq $0); do /bin/echo guess-$((i * 7919)) | grep -q right || true; done", 200, 800),
+    "fuzzer": (f"python3 -ISc '{FORK_SERVER}' $0", 400, 2000),
+    "compile": ("cd /tmp/src; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 100, 200),
+}
 NO_SENSORS = """
 class Sensors:
     def __init__(self, settings, emit):
@@ -44,8 +74,19 @@ class Sensors:
 """
 
 
+class Warden(NamedTuple):
+    home: Home
+    pid: int
+    cgroup: Cgroup
+
+    def cpu_seconds(self) -> float:
+        """Its own and its cells', engines included. Other work on the machine disturbs this less than the clock."""
+        own = int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[0]) / 1e9
+        return own + self.cgroup.usage()["cpu_seconds"]
+
+
 @contextlib.contextmanager
-def warden(folder: Path, *, sensors: bool) -> Iterator[Home]:
+def warden(folder: Path, *, sensors: bool) -> Iterator[Warden]:
     home = Home(folder / ("with" if sensors else "without"))
     home.path.mkdir()
     for kept in ("images", "programs", "guest"):
@@ -56,8 +97,6 @@ def warden(folder: Path, *, sensors: bool) -> Iterator[Home]:
     if not sensors:
         copy = shutil.copytree(Path(stockade.__file__).parent, folder / "modules/stockade")
         (copy / "engine/sensors/__init__.py").write_text(NO_SENSORS)
-        # The copy speaks the same protocol, though its source differs.
-        (copy / "wire/revision.py").write_text(f"def revision():\n    return {revision()!r}\n")
         environment["PYTHONPATH"] = str(copy.parent)
     with (
         home.log.open("wb") as log,
@@ -66,7 +105,7 @@ def warden(folder: Path, *, sensors: bool) -> Iterator[Home]:
         try:
             while not listening(home) and process.poll() is None:
                 time.sleep(0.05)
-            yield home
+            yield Warden(home, process.pid, Ledger(home).cgroup)
         finally:
             process.terminate()
 
@@ -95,52 +134,84 @@ async def freezing(home: Home, isolation: str, cells: int, reads: int) -> dict[s
     return {"cells": cells, "reads": reads, "ms": figures, "met": figures["p99"] <= TARGET_FREEZE_MS}
 
 
-async def overhead(watched: Home, bare: Home, isolation: str, rounds: int) -> dict[str, object]:
-    policy = WATCHED | {"isolation": isolation}
-    seconds: list[list[float]] = [[], []]
-    async with (
-        run_under(policy, home=watched) as one,
-        run_under(policy, home=bare) as other,
-        one.cell() as seen,
-        other.cell() as unseen,
-    ):
-        for number in range(rounds + 1):
-            for side in (0, 1) if number % 2 else (1, 0):
-                began = time.perf_counter()
-                if (await (seen, unseen)[side].exec(["sh", "-ec", WORKLOAD])).returncode:
-                    raise SystemExit("the workload failed")
-                seconds[side].append(time.perf_counter() - began)
-    execs = [cell.summary["counts"].get("process.exec", 0) for cell in (seen, unseen)]
-    if execs != [302 * (rounds + 1), 0] or seen.summary["gaps"]:
-        raise SystemExit(f"the sensors saw {execs} execs, with {seen.summary['gaps']} gaps")
-    ratios = sorted(on / off - 1 for on, off in list(zip(*seconds, strict=True))[1:])  # the first round warms caches
-    added = statistics.median(ratios)
-    return {
-        "with_s": round(statistics.median(seconds[0][1:]), 3),
-        "without_s": round(statistics.median(seconds[1][1:]), 3),
-        "added": round(added, 3),
-        "added_quartiles": [round(each, 3) for each in statistics.quantiles(ratios)[::2]],
-        "met": added <= TARGET_OVERHEAD,
+async def overhead(wardens: list[Warden], isolation: str, image: str, jobs: list[str], rounds: int) -> dict[str, dict]:
+    """The first of `wardens` has sensors."""
+    policy, results = WATCHED | {"isolation": isolation}, {}
+    async with contextlib.AsyncExitStack() as stack:
+        runs = [await stack.enter_async_context(run_under(policy, home=each.home)) for each in wardens]
+        cells = [await stack.enter_async_context(run.cell(image=image)) for run in runs]
+        record = runs[0].evidence / "events.jsonl"
+
+        async def cost(side: int, script: str, size: int) -> tuple[float, float]:
+            began, used = time.perf_counter(), wardens[side].cpu_seconds()
+            if (done := await cells[side].exec(["sh", "-ec", script, str(size)])).returncode:
+                raise SystemExit(f"the job failed: {done.stderr.decode()}")
+            return time.perf_counter() - began, wardens[side].cpu_seconds() - used
+
+        for side in (0, 1):
+            await cost(side, SOURCES, 0)
+        for job in jobs:
+            script, size = JOBS[job][0], JOBS[job][1 if isolation == "gvisor" else 2]
+            for side in (0, 1):  # to warm caches
+                await cost(side, script, 5)
+            costs: list[list[tuple[float, float]]] = [[], []]
+            before, first = record.stat().st_size, sum(1 for _ in read_events(runs[0].evidence))
+            for number in range(rounds):
+                for side in (0, 1) if number % 2 else (1, 0):
+                    costs[side].append(await cost(side, script, size))
+            kinds = Counter(event.kind for event in islice(read_events(runs[0].evidence), first, None))
+            if kinds["process.fork"] < rounds * size:
+                raise SystemExit(f"the sensors saw only {kinds['process.fork']} processes of {job}")
+            results[job] = judged(costs, kinds, record.stat().st_size - before)
+    return results
+
+
+def judged(costs: list[list[tuple[float, float]]], kinds: Counter[str], written: int) -> dict[str, object]:
+    added, cpu_added = ([on[part] / off[part] - 1 for on, off in zip(*costs, strict=True)] for part in (0, 1))
+    figures = {
+        "processes": kinds["process.fork"] // len(added),
+        "without_s": round(statistics.median(seconds for seconds, _ in costs[1]), 2),
+        "added": round(statistics.median(added), 3),
+        "added_range": [round(min(added), 3), round(max(added), 3)],
+        "cpu_added": round(statistics.median(cpu_added), 3),
+        "bytes_per_process": round(written / kinds["process.fork"], 1),
+        "gaps": kinds["sensor.dropped"] + kinds["sensor.lost"] + kinds["dropped"],
+        "signals": kinds["trigger"] + kinds["box.refused"],
     }
+    is_cheap = figures["added"] <= TARGET_OVERHEAD and figures["bytes_per_process"] <= TARGET_BYTES
+    return figures | {"met": is_cheap and not figures["gaps"] and not figures["signals"]}
 
 
-def main() -> None:
+async def stock_compiler() -> None:
+    if not (await ask(FindImage(reference=COMPILER))).image:
+        await make_default_image(COMPILER, ("gcc", "libc6-dev"))
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isolation", choices=["gvisor", "container"], default="gvisor")
     parser.add_argument("--cells", type=int, default=16)
-    parser.add_argument("--reads", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--reads", type=int, default=128, help="0 leaves the freeze out")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--job", action="append", choices=JOBS)
+    parser.add_argument("--image", help="one that has gcc and python3 already")
     asked = parser.parse_args()
+    if not asked.image:
+        anyio.run(stock_compiler)
+    results = {}
     with tempfile.TemporaryDirectory(prefix="stockade-", dir=Home.from_environment().path.parent) as name:
         (folder := Path(name)).chmod(0o755)
         with warden(folder, sensors=True) as watched, warden(folder, sensors=False) as bare:
-            results = {
-                "isolation": asked.isolation,
-                "read_to_frozen": anyio.run(freezing, watched, asked.isolation, asked.cells, asked.reads),
-                "overhead": anyio.run(overhead, watched, bare, asked.isolation, asked.rounds),
-            }
-    print(json.dumps(results, indent=2))
+            if asked.reads:
+                results["read_to_frozen"] = anyio.run(freezing, watched.home, asked.isolation, asked.cells, asked.reads)
+            image, jobs = asked.image or COMPILER, asked.job or [*JOBS]
+            results |= anyio.run(
+                overhead, [watched, bare], asked.isolation, image, jobs, asked.rounds
+            )
+    for name, figures in results.items():
+        print(json.dumps({"isolation": asked.isolation, "what": name} | figures))
+    return int(not all(figures["met"] for figures in results.values()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
