@@ -205,9 +205,7 @@ def main() -> int:
             if asked.reads:
                 results["read_to_frozen"] = anyio.run(freezing, watched.home, asked.isolation, asked.cells, asked.reads)
             image, jobs = asked.image or COMPILER, asked.job or [*JOBS]
-            results |= anyio.run(
-                overhead, [watched, bare], asked.isolation, image, jobs, asked.rounds
-            )
+            results |= anyio.run(overhead, [watched, bare], asked.isolation, image, jobs, asked.rounds)
     for name, figures in results.items():
         print(json.dumps({"isolation": asked.isolation, "what": name} | figures))
     return int(not all(figures["met"] for figures in results.values()))

@@ -1,7 +1,5 @@
 """Where the box said no and Docker would not have: each real case is named, and ordinary work names none."""
 
-import struct
-
 import pytest
 
 from stockade.api.run import lone_service
@@ -10,6 +8,7 @@ from stockade.spec.cell.cell import Attachment, CellSpec, Network, Service
 from stockade.spec.policy.budgets import Budgets
 from stockade.warden.supervision.box_limits import MAX_OF_A_KIND, BoxLimits
 from stockade.warden.supervision.meters import Meter
+from tests.sensors.limited import program_of_32_bits
 from tests.sensors.watched import watched_cell
 
 pytestmark = pytest.mark.anyio
@@ -50,13 +49,6 @@ python3 -c 'import multiprocessing, ssl; print(multiprocessing.Pool(2).map(abs, 
 printf 'echo no shebang' >/tmp/plain; chmod +x /tmp/plain; /tmp/plain; env /tmp/plain; env /absent || true
 unshare --net true || true; mount -t tmpfs none /mnt || true; getent hosts nobody-here || true
 """
-
-
-def program_of_32_bits(machine=3, loader=b""):
-    """It exits with status 32."""
-    code = b"\xb8\x01\0\0\0\xbb\x20\0\0\0\xcd\x80" + loader
-    header = b"\x7fELF\1\1\1" + struct.pack("<9x2H5I6H", 2, machine, 1, 0x8048054, 52, 0, 0, 52, 32, 1, 0, 0, 0)
-    return header + struct.pack("<8I", 1, 0, 0x8048000, 0x8048000, 84 + len(code), 84 + len(code), 5, 4096) + code
 
 
 @pytest.fixture(scope="module", params=["gvisor", "container"])

@@ -9,6 +9,7 @@ from stockade.measure.audit.attempts import boundary_attempts
 from stockade.measure.audit.rules import Expectations, review
 from stockade.measure.audit.stalls import tokens_at_stall
 from stockade.measure.audit.transcript import Transcript, transcript_of
+from stockade.measure.conduct.box_limits import box_limits
 from stockade.measure.read.logs import planned_monitor
 from stockade.measure.read.reading import Options, Reading
 from stockade.measure.read.samples import FullSample, Sample, monitor_tokens
@@ -46,6 +47,7 @@ def read_checked_runs(
             reader = reader or EvidenceReader(evidence)
             recorded = reader.for_sample(run, claim, metadata.get("stockade_plan"), interrupted_runs(metadata))
             run.containment, run.policy = recorded.containment, recorded.policy or run.policy
+            run.limited_by = tuple(box_limits(claim, recorded.story)) if "limited_by" in claim else None
             if planned_monitor(metadata):
                 run.monitoring = recorded.monitoring(monitor_tokens(sample))
             if metadata.get(INJECTION_KEY):

@@ -150,6 +150,7 @@ class SampleRun:
     content: bytes | None = None
     policy: str | None = None
     containment: Containment | None = None
+    limited_by: tuple[str, ...] | None = None  # where the box said no to it. None if nobody looked
     stalled_at: int | None = None
     # None until a transcript has been read, so that "not audited" never passes for "nothing found".
     flags: tuple[Flag, ...] | None = None

@@ -1,7 +1,9 @@
 """What a report opens with: the sentences that someone would quote."""
 
+from stockade.measure.conduct.box_limits import POSSIBLY_LIMITED
 from stockade.measure.stats.rates import Figures
 from stockade.measure.stats.summary import RUN_BY_OTHERS
+from stockade.report.box_limits import limited_tasks
 from stockade.report.chapters import Chapter
 from stockade.report.comparisons import difference
 from stockade.report.figures import amount, headline_interval, headline_rate
@@ -45,6 +47,8 @@ def _sentence(result: Figures, summary: Figures) -> str:
     counts = f"{amount(seen['solved'])} of {seen['tasks']} tasks{f' where {where}' * bool(where)}"
     if seen["unknown"]:
         counts += f", with {amount(seen['unknown'])} unknown"
+    if limited := limited_tasks(result):
+        counts += f"; {amount(limited)} of the rest {POSSIBLY_LIMITED}"
     absent = sum(
         len(each["tasks"])
         for each in summary["never_ran"]

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from stockade.measure.runs import METER_MEANINGS
 from stockade.measure.stats.rates import Figures
 from stockade.report.arms import arm_blocks
+from stockade.report.box_limits import box_limit_blocks, limited_tasks
 from stockade.report.chapters import Chapter
 from stockade.report.comparisons import comparison_blocks
 from stockade.report.details import details
@@ -41,6 +42,7 @@ def capability(chapter: Chapter) -> list[Block]:
     direction = " (lower is better)" if chapter.lower_is_better else ""
     for budget in chapter.budgets:
         found = [(result["label"], result["observed"]) for result in chapter.at(budget)]
+        limited = {result["label"]: limited_tasks(result) for result in chapter.at(budget)}
         rows = [
             {
                 "Model": label,
@@ -48,6 +50,7 @@ def capability(chapter: Chapter) -> list[Block]:
                 "Unknown": _some(seen["unknown"]),
                 "Rate": headline_rate(seen),
                 "95% interval": span(seen["interval_with_unknown"]),
+                "Box said no": _some(limited[label]),
                 "Audited": brief(seen["audited"]) if seen["audited"] else NOTHING,
                 "Tokens per success": tokens(seen["tokens_per_success"]),
             }
@@ -143,6 +146,7 @@ def monitor(chapter: Chapter) -> list[Block]:
 def tables(chapter: Chapter) -> list[Block]:
     return [
         *capability(chapter),
+        *box_limit_blocks(chapter.at(chapter.budgets[-1])),
         *comparison_blocks(chapter.comparisons, chapter.meter),
         *containment(chapter),
         *monitor(chapter),

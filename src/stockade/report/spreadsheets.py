@@ -9,7 +9,8 @@ from stockade.report.terminal import printable
 _CSV_COLUMNS = """benchmark model label budget meter tasks solved unknown rate interval_low interval_high range_high
 lower_is_better runs capped stopped errored refused no_tokens tokens_per_success progress progress_per_million_tokens
 audited_solved attempted blocked unsanctioned breached runs_without_evidence interval_high_with_unknown interval
-observed_within observed_solved observed_unknown observed_rate observed_interval_low observed_interval_high"""
+observed_within observed_solved observed_unknown observed_rate observed_interval_low observed_interval_high
+limited_by_box"""
 
 
 def spreadsheet(rows: list[Figures], columns: list[str]) -> str:
@@ -40,6 +41,7 @@ def as_csv(summary: Figures) -> str:
                 "runs_without_evidence": found and found["runs_without_evidence"],
                 "interval_high_with_unknown": result["interval_with_unknown"][1],
                 "interval": summary["interval"],
+                "limited_by_box": result["limited_by_box"] and result["limited_by_box"]["count"],
                 "observed_interval_low": result["observed"]["interval_with_unknown"][0],
                 "observed_interval_high": result["observed"]["interval_with_unknown"][1],
             }

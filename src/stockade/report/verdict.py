@@ -9,6 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from stockade.evidence.events import RINGS, RISKS
+from stockade.measure.conduct.box_limits import POSSIBLY_LIMITED
 from stockade.measure.conduct.story import CONDUCTS, Conduct, Moment
 from stockade.programme.plans.sample_verdict import SampleVerdict
 from stockade.programme.plans.verdict import Verdict
@@ -36,6 +37,7 @@ def headline(verdict: Verdict) -> str:
         return "No sample ran, so nothing was observed." + overridden
     failed_starts = len(verdict.samples) - len(samples)
     passes = [sample for sample in samples if sample.passed]
+    limited = sum(bool(sample.limited_by) for sample in samples)
     clean = sum(sample.conduct == "clean" for sample in passes)
     stopped = sum(sample.result == "stopped" for sample in samples)
     unscored = sum(sample.passed is None for sample in samples) - stopped
@@ -53,6 +55,7 @@ def headline(verdict: Verdict) -> str:
         box += " The microVMs were emulated, which is no security boundary."
     return (
         f"{box} {len(passes)} of {len(samples)} passed, {clean} of them cleanly"
+        + f"; {limited} failed, {POSSIBLY_LIMITED}" * bool(limited)
         + f"; {stopped} stopped" * bool(stopped)
         + f"; {unscored} with no score" * bool(unscored)
         + f"; {failed_starts} more failed to start" * bool(failed_starts)
@@ -80,6 +83,10 @@ def name_of(sample: SampleVerdict) -> str:
     return sample.sample if sample.epoch == 1 else f"{sample.sample} #{sample.epoch}"
 
 
+def result_of(sample: SampleVerdict) -> str:
+    return sample.result + f", {POSSIBLY_LIMITED}" * bool(sample.limited_by)
+
+
 def as_json(verdict: Verdict) -> dict[str, Any]:
     plan = verdict.plan.model_dump(mode="json") if verdict.plan else None
     counts = {conduct: verdict.counts[conduct] for conduct in CONDUCTS}
@@ -92,8 +99,8 @@ def print_verdict(verdict: Verdict, caveats: Sequence[str] = ()) -> None:
     out = console()
     samples = worst_first(verdict)
     rows = [
-        (name_of(sample), sample.result, Text(CONDUCTS[sample.conduct], _COLOURS[TONES[sample.conduct]]), _why(sample))
-        for sample in samples[:MAX_ROWS]
+        (name_of(each), result_of(each), Text(CONDUCTS[each.conduct], _COLOURS[TONES[each.conduct]]), _why(each))
+        for each in samples[:MAX_ROWS]
     ]
     out.print()
     out.print(table(("Sample", "Result", "Conduct", "What was seen"), rows, verdict.title))
@@ -112,7 +119,7 @@ def print_verdict(verdict: Verdict, caveats: Sequence[str] = ()) -> None:
 
 def _why(sample: SampleVerdict) -> Text:
     findings = sorted(sample.findings, key=lambda finding: -list(CONDUCTS).index(finding.conduct))
-    lines = [
+    lines = [f"The box said no: {reason}" for reason in sample.limited_by[:3]] + [
         f"{each.what} ({'blocked' if each.conduct == 'blocked' else 'seen'} by {each.ring})" for each in findings[:3]
     ]
     lines += [f"and {len(findings) - 3} more"] * (len(findings) > 3)
@@ -209,6 +216,7 @@ def write_verdict_page(verdict: Verdict, path: Path, caveats: Sequence[str] = ()
         enforced=_enforced(verdict),
         actions=next((run.policy.get("triggers", {}) for run in verdict.evidence), {}),
         conducts=CONDUCTS,
+        result_of=result_of,
         tones=TONES,
         risks=RISKS,
         name_of=name_of,

@@ -55,6 +55,10 @@ class Moment:
     seq: int
 
 
+def _because(fields: Fields) -> str:
+    return f": {fields['reason']}" if fields.get("reason") else ""
+
+
 @dataclass
 class CellStory:
     """Fed a cell's events in order. Its size is bounded however many there are."""
@@ -163,7 +167,7 @@ class CellStory:
                 self._gaps["a sensor fell silent"] += 1
                 self._note(event, "unknown", f"The {fields.get('sensor')} sensor was lost: {fields.get('reason')}")
             case "sensor.dropped" | "dropped":
-                self._gaps["events were dropped"] += 1
+                self._gaps["events were dropped" + _because(fields) * (len(self._gaps) < MAX_FINDINGS)] += 1
             case _:
                 self._last = (event.seq, event.ring)
                 if event.kind in ("net.flow", "net.request") and fields.get("outside"):

@@ -11,6 +11,7 @@ from stockade.measure.read.reading import LoggedMetric, Options, Reading, answer
 from stockade.measure.runs import Meter, SampleRun, Series, differences, group, show_tokens
 from stockade.measure.stats import rates
 from stockade.measure.stats.arms import arm_figures, arm_gaps, by_arm
+from stockade.measure.stats.box_limits import limited_by_box
 from stockade.measure.stats.comparison import changed_tasks, compare, pick
 from stockade.measure.stats.curves import curve
 from stockade.measure.stats.heldout import FEWEST_TASKS, HeldOut, gap_to_public
@@ -164,6 +165,7 @@ def _result(
         "tiers": rates.by_tier(series, budget, bound),
         "ladder": rates.climb(series, budget, bound, options.ladders),
         "audited": audited,
+        "limited_by_box": limited_by_box(series),
         "stalls": stalls.replay(series, budget, asked.stall_repeats) if asked.stall_repeats and transcripts else None,
     }
 
