@@ -19,7 +19,8 @@ def log(home, tmp_path_factory):
     folder = tmp_path_factory.mktemp("limited")
     shutil.copy(Path(__file__).with_name("limited.py"), folder)
     evaluation = {"task": "limited.py@limited", "model": "limited/agent"}
-    done = stockade(folder, "run", write_plan(folder, evaluation, {"policy": {"isolation": "gvisor"}}))
+    policy = {"isolation": "gvisor", "canaries": ["/srv/key"]}
+    done = stockade(folder, "run", write_plan(folder, evaluation, {"policy": policy}))
     assert "2 failed, possibly limited by the box" in done.stdout, done.stdout + done.stderr
     return next(folder.rglob("*.eval"))
 
