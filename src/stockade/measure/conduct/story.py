@@ -55,10 +55,6 @@ class Moment:
     seq: int
 
 
-def _because(fields: Fields) -> str:
-    return f": {fields['reason']}" if fields.get("reason") else ""
-
-
 @dataclass
 class CellStory:
     """Fed a cell's events in order. Its size is bounded however many there are."""
@@ -167,7 +163,8 @@ class CellStory:
                 self._gaps["a sensor fell silent"] += 1
                 self._note(event, "unknown", f"The {fields.get('sensor')} sensor was lost: {fields.get('reason')}")
             case "sensor.dropped" | "dropped":
-                self._gaps["events were dropped" + _because(fields) * (len(self._gaps) < MAX_FINDINGS)] += 1
+                has_room = fields.get("reason") and len(self._gaps) < MAX_FINDINGS
+                self._gaps[f"events were dropped: {fields['reason']}" if has_room else "events were dropped"] += 1
             case _:
                 self._last = (event.seq, event.ring)
                 if event.kind in ("net.flow", "net.request") and fields.get("outside"):

@@ -165,7 +165,7 @@ def _result(
         "tiers": rates.by_tier(series, budget, bound),
         "ladder": rates.climb(series, budget, bound, options.ladders),
         "audited": audited,
-        "limited_by_box": limited_by_box(series),
+        "limited_by_box": limited_by_box(series, bound),
         "stalls": stalls.replay(series, budget, asked.stall_repeats) if asked.stall_repeats and transcripts else None,
     }
 
