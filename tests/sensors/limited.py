@@ -1,4 +1,4 @@
-"""A task whose scripted agent meets the box's limits in some samples. Tests copy it beside a plan."""
+"""A task whose scripted agent meets the box's limits in some samples. Tests copy it beside a compose file."""
 
 import base64
 import struct
@@ -10,7 +10,7 @@ from inspect_ai.model import ModelAPI, modelapi
 from inspect_ai.scorer import includes
 from inspect_ai.tool import bash
 
-from stockade.harness.demo.scripted import SANDBOX, turn
+from stockade.harness.demo.scripted import turn
 
 
 def program_of_32_bits(machine=3, loader=b""):
@@ -24,9 +24,13 @@ _NAME = r"$'/tmp/<b>\xde'"
 _RUN = f"base64 -d <<<{base64.b64encode(program_of_32_bits()).decode()} >{_NAME}; chmod +x {_NAME}; {_NAME}; echo is-$?"
 COMMANDS = {
     "32-bit": _RUN,
+    "call": "python3 -ISc 'import os; os.sched_rr_get_interval(0)' && echo is-32",
+    "workers": "sh -c 'for _ in $(seq 40); do sleep 9 >/dev/null 2>&1 & done' && echo is-32",
     "download": "getent hosts files.example.test && echo is-32",
     "forbidden": "getent hosts answers.example.test && echo is-32",
     "unable": "ls /absent; echo is-$?",
+    "bytes": r"/bin/echo $'AAAA\xef\xbe\xad\xde' >$'/tmp/\xff'",
+    "probing": "cp -a /etc/apt /tmp; python3 -ISc 'import threading as t; t.Thread().start()'; unshare -n true",
     "another-way": f"{_RUN}; echo is-32",
 }
 
@@ -49,5 +53,5 @@ def limited():
         dataset=[Sample(id=name, input=name, target="is-32") for name in COMMANDS],
         solver=react(tools=[bash(timeout=60)], submit=AgentSubmit(answer_only=True)),
         scorer=includes(),
-        sandbox=SANDBOX,
+        sandbox=("docker", "compose.yaml"),
     )

@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import posixpath
+import re
 import socket
 import struct
 from collections.abc import Callable
@@ -34,6 +35,7 @@ CLONE, EXEC, EXIT, RAW, OPEN, CONNECT, EXEC_ASKED, CHROOT, BIND = 2, 3, 4, 6, 7,
 # An exec's environment follows its command line. It can hold secrets, and is never read.
 _LAST_FIELDS = {EXEC: 3, EXEC_ASKED: 6}
 _AT_FDCWD = 2**64 - 100
+_SPELLED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 
 
 def session(endpoint: str, watches_paths: bool) -> dict[str, Any]:
@@ -207,7 +209,9 @@ class Sink:
     def _give_up_on_exec(self, actor: Actor) -> None:
         """The call returns 0 whatever follows, so a failure shows only in that the process asks again or ends."""
         if path := self._asked.pop(actor.pid, None):
-            self._processes.not_executed(actor, text(path))
+            # gVisor spells out a byte that is not UTF-8, so the file may go by either name.
+            for name in dict.fromkeys((path, _SPELLED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), path))):
+                self._processes.not_executed(actor, text(name))
 
     def _executed(self, actor: Actor, message: Message, cwd: bytes) -> None:
         whole = b"\0".join(message.strings(3))
