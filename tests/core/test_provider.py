@@ -7,6 +7,7 @@ import anyio
 import pytest
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
+from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, solver, use_tools
@@ -106,9 +107,12 @@ def test_what_the_task_will_lack_is_said_once_and_before_its_samples(evaluate, t
     async def listen(_):
         said.append(capsys.readouterr().err)
 
-    assert evaluate(doing(listen), epochs=2).status == "success"
+    log = evaluate(doing(listen), epochs=2)
+    assert log.status == "success"
+    logged = ["\n".join(sample.metadata["stockade"]["notices"]) for sample in read_eval_log(log.location).samples]
     for notice in ("Here there is no internet", "tests/scanner holds tools that can fail under gVisor"):
         assert [text.count(notice) for text in (*said, capsys.readouterr().err)] == [1, 0, 0]
+        assert [text.count(notice) for text in logged] == [1, 1]
 
 
 def test_a_bad_policy_stops_the_evaluation_before_any_sample(evaluate):

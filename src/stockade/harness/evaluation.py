@@ -51,7 +51,7 @@ class _Evaluation:
     tasks: int = 0
     cells: dict[Cell, SampleGuard] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
-    vetted: set[tuple[str, ...]] = field(default_factory=set)
+    warnings: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # by isolation and images
 
 
 _briefs: list[Brief] = []
@@ -131,7 +131,7 @@ async def open_cell(
         task=task[:200], sample=None if sample is None else str(sample)[:200], epoch=active.epoch if active else None
     )
     project = _load(config, metadata, run, labels)
-    cell = await run._start(await _stock(project, run), project.copies, labels, guard.notice)
+    cell = await run._start(await _stock(project, run, guard), project.copies, labels, guard.notice)
     _evaluation().cells[cell] = guard
     if cell.facts["emulated"]:
         _say("The microVMs are emulated, and emulation is not a security boundary.")
@@ -211,7 +211,7 @@ def _load(
     return compose.load(stated, metadata=metadata, policy=run._policy, labels=labels)
 
 
-async def _stock(project: compose.Project, run: Run) -> CellSpec:
+async def _stock(project: compose.Project, run: Run, guard: SampleGuard | None = None) -> CellSpec:
     for notice in project.notices:
         _say(notice)
     spec = await compose.stock(project, run._policy)
@@ -219,10 +219,12 @@ async def _stock(project: compose.Project, run: Run) -> CellSpec:
     # While an override may still take the task out of gVisor, the warning waits for a sample.
     isolation = next((each for each in isolations if each in ("vm", "container")), isolations[0])
     stocked = tuple(service for service in spec.services if service.name not in project.per_sample)
-    if (key := (isolation, *(service.image for service in stocked))) not in (vetted := _evaluation().vetted):
-        vetted.add(key)
-        for warning in await tool_warnings(spec.model_copy(update={"services": stocked}), isolation):
-            _say(warning)
+    if (key := (isolation, *(service.image for service in stocked))) not in (warnings := _evaluation().warnings):
+        warnings[key] = await tool_warnings(spec.model_copy(update={"services": stocked}), isolation)
+    for warning in warnings[key]:
+        _say(warning)
+    if guard:  # the terminal says each once, but whoever reads a score has only the log
+        guard.notices = [printable(notice) for notice in (*project.notices, *warnings[key])]
     return spec.model_copy(update={"arm": current_arm()})
 
 

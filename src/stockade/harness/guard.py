@@ -66,6 +66,7 @@ class SampleGuard:
         self.policy: Policy | None = None  # as the warden holds it, under the host's ceiling
         self.judged: set[str] = set()  # the ids of the calls that reached the call monitor
         self.held_a_canary_call = False
+        self.notices: list[str] = []  # how the cell differs from what Docker would give the task
 
     async def begin(self, cell: str, policy: "Policy") -> None:
         if sample := self._sample:
@@ -185,6 +186,7 @@ class SampleGuard:
         GUARDS.pop(sample.sample_uuid, None)
         if not summary:
             return
+        summary = summary | {"notices": self.notices}
         sample.transcript.info(summary, source="stockade")
         if state := sample.live_state:
             state.metadata["stockade"] = (state.metadata.get("stockade") or {}) | summary
