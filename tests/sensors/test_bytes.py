@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stockade.evidence.folder import read_events
 from stockade.evidence.minimise import minimise
 from tests.evidence.records import stockade
 from tests.sensors.watched import watched_cell
@@ -77,6 +78,22 @@ async def test_every_sensor_records_any_bytes(home, isolation):
     assert r"\\xde" in shown and "\x1b" not in shown
     # Lone surrogates would make this fail, as they do Inspect's log and most readers of JSON.
     json.dumps(json.loads(stockade("evidence", "show", "--json", box.run.evidence).stdout), ensure_ascii=False).encode()
+
+
+async def test_and_so_does_the_gateway(home):
+    question = b"\0\1\1\0\0\1" + bytes(6) + bytes([len(ODD)]) + ODD + b"\4test\0\0\1\0\1"
+    ask = f"""
+import re, socket
+resolver = re.search(r"nameserver (.*)", open("/etc/resolv.conf").read())[1]
+with socket.socket(type=socket.SOCK_DGRAM) as own:
+    own.sendto({question!r}, (resolver, 53))
+    own.recv(512)
+"""
+    async with watched_cell("container", triggers={"sensor_loss": "stop"}) as box:
+        await box.sh("python3 -IS -", input=ask.encode(), timeout=60)
+    [lookup] = [event for event in read_events(box.run.evidence) if event.kind == "net.dns"]
+    assert raw(lookup.fields | {"escaped": True}, "host") == ODD + b".test"
+    assert (box.cell.summary["outcome"], box.cell.summary["gaps"]) == ("finished", 0)
 
 
 @given(st.lists(st.binary(max_size=6) | st.sampled_from([b"\\", b"\\xff", b"\\x5c", b"\xff", b"\xed\xa0\x80"])))

@@ -113,7 +113,8 @@ async def run_build(
             raise traffic.explain(error, rules) from None
         finally:
             if traffic.dropped:
-                run_supervisor.record.add(None, "dropped", {"counts": dict(traffic.dropped)})
+                reason = f"a build's record holds at most {MAX_EVENTS} events of its traffic"
+                run_supervisor.record.add(None, "dropped", {"counts": dict(traffic.dropped), "reason": reason})
         lost = traffic.lost()  # a step may have shrugged it off
         record = Record(
             name=name,
