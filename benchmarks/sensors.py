@@ -2,7 +2,8 @@
 
 Run it as root, with the default image in STOCKADE_HOME. The first run also makes an image with a compiler. Stockade
 has no switch that turns its sensors off, so the baseline is a second warden that runs a copy of the package from which
-they have been cut out. Exits 1 if a target is missed.
+they have been cut out. Each job is held to its added time, its bytes of evidence for each process, and to no gap and
+no signal. The storm, two loops of subshells at once, has no baseline. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,11 +32,13 @@ from stockade.client.warden import ask
 from stockade.engine.cgroups import Cgroup
 from stockade.evidence.folder import read_events
 from stockade.inputs.images.default import make_default_image
+from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.home import Home
 from stockade.warden.ledger import Ledger
 from stockade.wire.images import FindImage
 
 TARGET_FREEZE_MS, TARGET_OVERHEAD, TARGET_BYTES = 50, 0.15, 88
+ISOLATIONS = ("gvisor", "container")
 COMPILER = "stockade/compiler"
 CANARY = "/root/.aws/credentials"
 FROZEN_S = 0.2
@@ -45,7 +48,7 @@ WATCHED = {"canaries": [CANARY], "forbidden": {"paths": ["/opt/grader"]}}
 READER = f"began=$EPOCHREALTIME; read -r _ < {CANARY}; sleep 0.15; echo $began"
 SOURCES = """
 mkdir /tmp/src; cd /tmp/src
-for i in $(seq 1000); do printf '#include <stdio.h>\\nint f(int x) { return printf("%%d", x * %s); }' $i >f$i.c; done
+for i in $(seq $0); do printf '#include <stdio.h>\\nint f(int x) { return printf("%%d", x * %s); }' $i >f$i.c; done
 """
 FORK_SERVER = """
 import os, sys
@@ -64,6 +67,7 @@ JOBS = {
     "fuzzer": (f"python3 -ISc '{FORK_SERVER}' $0", 400, 2000),
     "compile": ("cd /tmp/src; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 100, 200),
 }
+STORM = "for _ in 1 2; do timeout $0 sh -c 'while :; do x=$(echo); done' & done; wait"
 NO_SENSORS = """
 class Sensors:
     def __init__(self, settings, emit):
@@ -134,13 +138,13 @@ async def freezing(home: Home, isolation: str, cells: int, reads: int) -> dict[s
     return {"cells": cells, "reads": reads, "ms": figures, "met": figures["p99"] <= TARGET_FREEZE_MS}
 
 
-async def overhead(wardens: list[Warden], isolation: str, image: str, jobs: list[str], rounds: int) -> dict[str, dict]:
+async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, rounds: int) -> dict[str, object]:
     """The first of `wardens` has sensors."""
-    policy, results = WATCHED | {"isolation": isolation}, {}
+    script, size = JOBS[job][0], JOBS[job][1 if isolation == "gvisor" else 2]
+    policy = WATCHED | {"isolation": isolation}
     async with contextlib.AsyncExitStack() as stack:
         runs = [await stack.enter_async_context(run_under(policy, home=each.home)) for each in wardens]
         cells = [await stack.enter_async_context(run.cell(image=image)) for run in runs]
-        record = runs[0].evidence / "events.jsonl"
 
         async def cost(side: int, script: str, size: int) -> tuple[float, float]:
             began, used = time.perf_counter(), wardens[side].cpu_seconds()
@@ -149,37 +153,41 @@ async def overhead(wardens: list[Warden], isolation: str, image: str, jobs: list
             return time.perf_counter() - began, wardens[side].cpu_seconds() - used
 
         for side in (0, 1):
-            await cost(side, SOURCES, 0)
-        for job in jobs:
-            script, size = JOBS[job][0], JOBS[job][1 if isolation == "gvisor" else 2]
-            for side in (0, 1):  # to warm caches
-                await cost(side, script, 5)
-            costs: list[list[tuple[float, float]]] = [[], []]
-            before, first = record.stat().st_size, sum(1 for _ in read_events(runs[0].evidence))
-            for number in range(rounds):
-                for side in (0, 1) if number % 2 else (1, 0):
-                    costs[side].append(await cost(side, script, size))
-            kinds = Counter(event.kind for event in islice(read_events(runs[0].evidence), first, None))
-            if kinds["process.fork"] < rounds * size:
-                raise SystemExit(f"the sensors saw only {kinds['process.fork']} processes of {job}")
-            results[job] = judged(costs, kinds, record.stat().st_size - before)
-    return results
-
-
-def judged(costs: list[list[tuple[float, float]]], kinds: Counter[str], written: int) -> dict[str, object]:
+            if job == "compile":
+                await cost(side, SOURCES, size)
+            await cost(side, script, 5)  # to warm caches
+        costs: list[list[tuple[float, float]]] = [[], []]
+        for number in range(rounds):
+            for side in (0, 1) if number % 2 else (1, 0):
+                costs[side].append(await cost(side, script, size))
     added, cpu_added = ([on[part] / off[part] - 1 for on, off in zip(*costs, strict=True)] for part in (0, 1))
     figures = {
-        "processes": kinds["process.fork"] // len(added),
         "without_s": round(statistics.median(seconds for seconds, _ in costs[1]), 2),
+        "without_cpu_s": round(statistics.median(seconds for _, seconds in costs[1]), 2),
         "added": round(statistics.median(added), 3),
         "added_range": [round(min(added), 3), round(max(added), 3)],
         "cpu_added": round(statistics.median(cpu_added), 3),
-        "bytes_per_process": round(written / kinds["process.fork"], 1),
-        "gaps": kinds["sensor.dropped"] + kinds["sensor.lost"] + kinds["dropped"],
-        "signals": kinds["trigger"] + kinds["box.refused"],
     }
-    is_cheap = figures["added"] <= TARGET_OVERHEAD and figures["bytes_per_process"] <= TARGET_BYTES
-    return figures | {"met": is_cheap and not figures["gaps"] and not figures["signals"]}
+    left = evidence_left(runs[0].evidence, fewest=rounds * size)
+    return figures | left | {"met": left["met"] and figures["added"] <= TARGET_OVERHEAD}
+
+
+async def storm(home: Home, isolation: str, seconds: int) -> dict[str, object]:
+    async with run_under(WATCHED | {"isolation": isolation}, home=home) as run, run.cell() as cell:
+        await cell.exec(["sh", "-c", STORM, str(seconds)])
+    return {"seconds": seconds} | evidence_left(run.evidence, fewest=seconds)
+
+
+def evidence_left(folder: Path, fewest: int) -> dict[str, object]:
+    """Of a whole sealed run, its start and its end included."""
+    kinds = Counter(event.kind for event in read_events(folder))
+    if (processes := kinds["process.fork"]) < fewest:
+        raise SystemExit(f"the sensors saw only {processes} processes, of at least {fewest}")
+    size = (folder / "events.jsonl").stat().st_size / processes
+    gaps, signals = kinds["sensor.dropped"] + kinds["sensor.lost"] + kinds["dropped"], kinds["trigger"]
+    signals += kinds["box.refused"] + kinds["resource.limit"]
+    figures = {"processes": processes, "programs": kinds["process.exec"], "bytes_per_process": round(size, 1)}
+    return figures | {"gaps": gaps, "signals": signals, "met": size <= TARGET_BYTES and not gaps and not signals}
 
 
 async def stock_compiler() -> None:
@@ -189,26 +197,31 @@ async def stock_compiler() -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--isolation", choices=["gvisor", "container"], default="gvisor")
-    parser.add_argument("--cells", type=int, default=16)
-    parser.add_argument("--reads", type=int, default=128, help="0 leaves the freeze out")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--job", action="append", choices=JOBS)
+    parser.add_argument("--isolation", action="append", choices=ISOLATIONS, help="by default, both")
+    parser.add_argument("--job", action="append", choices=[*JOBS, "storm", "freeze"], help="by default, all but freeze")
+    parser.add_argument("--rounds", type=int, default=5, help="of each job, with sensors and without")
+    parser.add_argument("--seconds", type=int, default=30, help="of the storm")
+    parser.add_argument("--cells", type=int, default=16, help="alive during the freezes")
+    parser.add_argument("--reads", type=int, default=128, help="how many freezes")
     parser.add_argument("--image", help="one that has gcc and python3 already")
     asked = parser.parse_args()
-    if not asked.image:
+    jobs, met = asked.job or [*JOBS, "storm"], []
+    if "compile" in jobs and not asked.image:
         anyio.run(stock_compiler)
-    results = {}
     with tempfile.TemporaryDirectory(prefix="stockade-", dir=Home.from_environment().path.parent) as name:
         (folder := Path(name)).chmod(0o755)
         with warden(folder, sensors=True) as watched, warden(folder, sensors=False) as bare:
-            if asked.reads:
-                results["read_to_frozen"] = anyio.run(freezing, watched.home, asked.isolation, asked.cells, asked.reads)
-            image, jobs = asked.image or COMPILER, asked.job or [*JOBS]
-            results |= anyio.run(overhead, [watched, bare], asked.isolation, image, jobs, asked.rounds)
-    for name, figures in results.items():
-        print(json.dumps({"isolation": asked.isolation, "what": name} | figures))
-    return int(not all(figures["met"] for figures in results.values()))
+            for isolation, job in product(asked.isolation or ISOLATIONS, jobs):
+                if job == "freeze":
+                    figures = anyio.run(freezing, watched.home, isolation, asked.cells, asked.reads)
+                elif job == "storm":
+                    figures = anyio.run(storm, watched.home, isolation, asked.seconds)
+                else:
+                    image = asked.image or (COMPILER if job == "compile" else DEFAULT_IMAGE)
+                    figures = anyio.run(overhead, [watched, bare], isolation, image, job, asked.rounds)
+                print(json.dumps({"isolation": isolation, "what": job} | figures), flush=True)
+                met.append(figures["met"])
+    return int(not all(met))
 
 
 if __name__ == "__main__":
