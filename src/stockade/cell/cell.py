@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from stockade.cell.channel import EngineRefusal
 from stockade.cell.config import CellConfig
 from stockade.cell.endings import number, service_ended
+from stockade.cell.output import ServiceOutput
 from stockade.cell.sensors import CellSensors
 from stockade.cell.started_engine import StartedEngine
 from stockade.engine.framing import Message
@@ -65,6 +66,7 @@ class Cell:
         self.ready = False
         self.endings: dict[str, Message] = {}
         self.service_gone = {name: asyncio.Event() for name in cell_config.services}
+        self.output = ServiceOutput(cell_config.services)
         self.sensors = CellSensors(cell_config.policy, self.isolation, self.id, self.observe, lambda: self.frozen, arm)
         self._loop = asyncio.get_running_loop()
         self.started = self._loop.time()
@@ -199,6 +201,8 @@ class Cell:
     def _hear(self, note: Message) -> None:
         if isinstance(sensed := note.get("sensed"), dict):
             self.sensors.receive(sensed)
+        elif "output" in note:
+            self.output.receive(note)
         elif (name := str(note.get("ended"))) in self.service_gone and isinstance(how := note.get("how"), dict):
             if name not in self.endings:
                 self._service_ended(name, how)

@@ -6,7 +6,9 @@ from stockade.engine.framing import Message
 from stockade.errors import CellDiedError
 from stockade.spec.policy.budgets import Budgets
 from stockade.spec.quantities import show_size
+from stockade.spec.text import printable
 
+_QUOTE = " Its last output:\n"
 _CAUSES = {
     "unkillable": "was killed from outside, since a command in it could not be killed alone",
     "garbled": "was killed, since its init stopped making sense",
@@ -46,4 +48,14 @@ def service_ended(name: str, how: Message, budgets: Budgets) -> CellDiedError:
     else:
         what = _CAUSES.get(cause, "died")
     log = str(how.get("log") or "").strip()[-1000:]
-    return CellDiedError(f"Service `{name}` {what}." + (f" Its last output:\n{log}" if log else ""), fix)
+    return CellDiedError(f"Service `{name}` {what}.{quoted(log)}", fix)
+
+
+def quoted(output: str) -> str:
+    """To end a message about a service."""
+    return f"{_QUOTE}{printable(output, lines=True)}" if output else ""
+
+
+def unquoted(message: str) -> str:
+    """For the evidence, which every user of the host can read."""
+    return message.partition(_QUOTE)[0]

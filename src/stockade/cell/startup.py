@@ -5,10 +5,11 @@ import asyncio
 from stockade.cell.cell import Cell
 from stockade.cell.channel import EngineRefusal
 from stockade.cell.commands import execute
-from stockade.cell.endings import service_ended
+from stockade.cell.endings import quoted, service_ended
 from stockade.engine.framing import Kind
 from stockade.errors import CellDiedError, CommandTimeoutError, StockadeError
 from stockade.spec.cell.cell import Healthcheck, Service
+from stockade.spec.text import printable
 from stockade.wire.failures import GuestFileError
 
 # Docker waits a whole interval before its first check. Asking sooner gives the same verdict in less time.
@@ -74,8 +75,11 @@ async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
         failures += 1
         await asyncio.sleep(min(pause, check.interval_s))
         pause = min(pause * 1.5, _LONGEST_PAUSE_S)
+    await cell.ask("flush")
+    last = cell.output.tails[name].kept[-1000:].decode(errors="replace").strip()
     raise CellDiedError(
         f"Service `{name}` did not become healthy in {allowed_s:g} s. Its check said: "
-        f"{said.decode(errors='replace').strip() or 'nothing'}",
-        "Mend the service or its `healthcheck`, or give it more `retries`.",
+        f"{printable(said.decode(errors='replace').strip(), lines=True) or 'nothing'}.{quoted(last)}",
+        f"Mend the service or its `healthcheck`, or give it more `retries`. `stockade logs {cell.id} --service {name}` "
+        "shows what it wrote.",
     )

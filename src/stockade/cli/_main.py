@@ -17,7 +17,7 @@ from stockade.errors import StockadeError
 
 PANELS = {
     "Prepare the host": ("setup", "doctor", "serve", "image", "mirror", "guest"),
-    "Run": ("init", "check", "run", "verdict", "parity", "exec", "shell", "forward"),
+    "Run": ("init", "check", "run", "verdict", "parity", "exec", "shell", "logs", "forward"),
     "Operate and respond": ("ps", "kill", "freeze", "thaw", "gc", "incident", "evidence"),
     "Does the box hold?": ("assure", "compare"),
     "How hard did the agent push?": ("report", "audit", "select", "gate"),

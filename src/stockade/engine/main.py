@@ -44,6 +44,8 @@ class Engine:
                 for service in list(self._services.values()):
                     service.kill_commands()
             case "flush":
+                for service in list(self._services.values()):
+                    service.output.flush()
                 if self._sensors:
                     self._sensors.check_budgets()
                 self._flush()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.framing import Kind, Message, ProtocolError
+from stockade.engine.output import Output
 from stockade.engine.process_table import INIT, ProcessTable
 from stockade.engine.streams import EngineError, Stream
 from stockade.engine.worker import KILL_COMMANDS, MAIN, WORK, Worker, WorkerLostError, WorkerStuckError
@@ -36,7 +37,7 @@ class Service:
         self._ending = threading.Lock()
         self._ended = threading.Event()
         self._end: Message = {}
-        self._log = b""
+        self.output = Output(name, announce)
         self._oom_kills = 0
         threading.Thread(target=self._await_init, daemon=True).start()
 
@@ -89,7 +90,7 @@ class Service:
                     self._main, worker.on_start = worker, started.set
                     worker.ask("exec", request)
                     worker.feed(self._endless_input() if request["stdin_open"] else None)
-                    code = self._answer(worker, self._keep_log).get("code", _KILLED)
+                    code = self._answer(worker, self.output.add).get("code", _KILLED)
                 wanted = request["restart"] == "always" or (request["restart"] == "on-failure" and code)
                 if not wanted or restarts == request["max_restarts"]:
                     self._finish("exited", code=code)
@@ -104,9 +105,6 @@ class Service:
     def _endless_input(self) -> Iterator[bytes]:
         self._ended.wait()
         yield b""
-
-    def _keep_log(self, kind: Kind, payload: bytes) -> None:
-        self._log = (self._log + payload)[-_LOG_TAIL_BYTES:]
 
     def _answer(
         self, worker: Worker, output: Callable[[Kind, bytes], None], cancel_event: int | None = None
@@ -149,11 +147,12 @@ class Service:
                 "out_of_processes": self._cgroup.refused_forks() > 0,
                 **details,
                 "cause": cause,
-                "log": self._log.decode(errors="replace"),
+                "log": self.output.last(_LOG_TAIL_BYTES),
             }
             deadline = time.monotonic() + self._grace_s
             while self._cgroup.pids() and time.monotonic() < deadline:
                 self._cgroup.kill()
                 time.sleep(0.005)
+            self.output.flush()
             self._announce({"ended": self._name, "how": self._end})
             self._ended.set()

@@ -42,6 +42,10 @@ class Home:
         return self.path / "evidence"
 
     @property
+    def output(self) -> Path:
+        return self.path / "output"
+
+    @property
     def tools(self) -> Path:
         return self.path / "tools"
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import stockade
+from stockade.cell.waiting import cancel_and_wait
 from stockade.spec.home import Home
 from stockade.warden.kept_code import digest_of_code
 from stockade.warden.ledger import Ledger
@@ -41,6 +42,8 @@ async def serve(home: Home, lock: int, installed: Path, idle_s: float | None, gr
     )
     warden.swept_at_start = await warden.ledger.sweep()
     resume(home)
+    expiring = asyncio.create_task(warden.remains.expire_for_ever())
     await Server(warden, idle_s, was_upgraded).run(group_id)
+    await cancel_and_wait(expiring)
     await clear(warden.ledger)
     sweeper.communicate(b"done\n")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from stockade.cell.cell import Cell
 from stockade.cell.config import CellConfig
+from stockade.cell.endings import unquoted
 from stockade.cell.launch import EngineSpec
 from stockade.cell.microvm.choice import choose_hypervisor
 from stockade.cell.microvm.pool import Pool
@@ -28,6 +29,7 @@ from stockade.spec.policy.policy import Policy
 from stockade.warden.call import Call
 from stockade.warden.ledger import Ledger
 from stockade.warden.memory import Memory, reservation
+from stockade.warden.remains import Remains
 from stockade.warden.supervision.run_supervisor import RunSupervisor
 from stockade.wire.cells import CellOpened
 from stockade.wire.notes import Notice
@@ -50,6 +52,7 @@ class LiveRun:
     guest: GuestStore
     ledger: Ledger
     memory: Memory
+    remains: Remains
     run_supervisor: RunSupervisor
     gateways: gateway.RunState
     cells: dict[str, Cell] = field(default_factory=dict)
@@ -133,6 +136,7 @@ class LiveRun:
                 cell.end(CellDiedError(f"Cell {cell.id} has been closed."))
                 await cancel_and_wait(*tasks)
                 await self.run_supervisor.settle(cell)
+                await self.remains.set_aside(cell, self.uid)
             if not cell.ready:
                 assert cell.error
                 raise cell.error
@@ -150,7 +154,7 @@ class LiveRun:
         except Exception as caught:
             error = caught.exceptions[0] if isinstance(caught, ExceptionGroup) else caught
             if not cell.ended.is_set():
-                cell.died = str(error)
+                cell.died = unquoted(str(error))
                 cell.end(error if isinstance(error, StockadeError) else CellDiedError(f"The cell failed: {error!r}"))
 
     def _strike_out(self, cell: Cell) -> Message:

@@ -12,6 +12,7 @@ from stockade.spec.policy.policy import Policy
 from stockade.warden.ledger import Ledger
 from stockade.warden.memory import Memory
 from stockade.warden.principal import Principal
+from stockade.warden.remains import Remains
 from stockade.warden.run import LiveRun
 
 
@@ -20,6 +21,7 @@ class Warden:
         self.home = home
         self.ledger = Ledger(home)
         self.memory = Memory()
+        self.remains = Remains(home)
         self.swept_at_start: dict[str, Any] = {}  # for the first `gc`, which may be what started this warden
         self.runs: dict[str, LiveRun] = {}
 

@@ -58,6 +58,7 @@ async def open_run(warden: Warden, call: Call, asked: OpenRun) -> Done:
                 *stores,
                 warden.ledger,
                 warden.memory,
+                warden.remains,
                 run_supervisor,
                 gateways,
             )
