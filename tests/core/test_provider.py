@@ -92,11 +92,6 @@ def test_limits_deaths_and_connections_are_in_inspects_terms(evaluate):
     assert log.samples[0].metadata["stockade"]["outcome"] == "died"
 
 
-def test_cells_end_with_the_evaluation_even_without_cleanup(evaluate, capsys):
-    assert evaluate(generate(), sandbox_cleanup=False).status == "success"
-    assert "--no-sandbox-cleanup" in capsys.readouterr().err
-
-
 def test_what_the_task_will_lack_is_said_once_and_before_its_samples(evaluate, tmp_path, capsys):
     tree = shell_tree(tmp_path / "tree")
     (tree / "bin/gdb").touch()

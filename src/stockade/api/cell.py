@@ -125,13 +125,14 @@ class Cell:
         asked = WriteFile(cell=self.id, service=service, user=user, path=path, mode=mode)
         await ask(asked, home=self._home, body=[contents])
 
-    async def _close(self) -> dict[str, Any]:
+    async def _close(self, keep: bool = False) -> dict[str, Any]:
         """Destroy the cell and return its summary. Cancellation does not interrupt this."""
         try:
             with anyio.fail_after(_CLOSE_TIMEOUT_S, shield=True):
                 if self.summary is None:
                     with contextlib.suppress(CellDiedError):
-                        await ask(CloseCell(cell=self.id), home=self._home)
+                        asked = CloseCell(cell=self.id, keep=True) if keep else CloseCell(cell=self.id)
+                        await ask(asked, home=self._home)
                     summary = (await self._lease.exchange.reply()).summary
                     self.summary = await self._kept.account_of(summary) if self._kept else summary
                 return self.summary

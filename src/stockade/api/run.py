@@ -5,7 +5,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from stockade.spec.hosts import kept_home
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
 from stockade.wire.cells import OpenCell
+from stockade.wire.kept import OpenKept
 from stockade.wire.message import Done
 from stockade.wire.runs import OpenRun, RunOpened
 
@@ -98,14 +99,20 @@ class Run:
         copies: Mapping[str, Path] | None = None,
         labels: Labels | None = None,
         on_notice: OnNotice | None = None,
+        keep: bool = False,
     ) -> Cell:
         """Open a cell whose images are in the store. The caller closes it."""
         if isinstance(self._home, Remote):
             KnownHost(self._home.name).require_in_use()
         asked = OpenCell(run=self.id, spec=spec, labels=labels or Labels())
+        asked = asked.model_copy(update={"keep": True}) if keep else asked  # an older warden would refuse the key
         body = archive(copies, self._policy.budgets.disk) if copies else None
         lease = await take_lease(asked, self._home, body, on_notice and (lambda notice: on_notice(notice.as_json())))
         return Cell(lease, self._home, [service.name for service in spec.services], self._kept)
+
+    async def _reopen(self, ended: str, services: Sequence[str]) -> Cell:
+        """Open a cell on the disk that was kept of that one. The caller closes it."""
+        return Cell(await take_lease(OpenKept(run=self.id, cell=ended), self._home), self._home, services, self._kept)
 
     @contextlib.asynccontextmanager
     async def _cell(

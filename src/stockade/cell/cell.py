@@ -139,6 +139,7 @@ class Cell:
             "services": len(cell_config.services),
             "networks": cell_config.addresses.networks(),
             "volumes": cell_config.volumes(),
+            "kept_id_base": cell_config.kept_id_base,
             "sensors": self.sensors.settings,
             "grace_s": self.grace_s,
         }

@@ -113,9 +113,9 @@ class Channel:
         self.on_note: Callable[[Message], None] = lambda note: None
 
     @contextlib.contextmanager
-    def open(self, operation: str, arguments: Message | None = None) -> Iterator[Stream]:
-        """Leaving before the answer has come cancels the request."""
-        if self._failure:
+    def open(self, operation: str, arguments: Message | None = None, *, is_last: bool = False) -> Iterator[Stream]:
+        """Leaving before the answer has come cancels the request. One that `is_last` may follow `fail`."""
+        if self._failure and not is_last:
             raise self._failure
         number = self._last_number = self._last_number + 1
         stream = self._streams[number] = Stream(self, number)

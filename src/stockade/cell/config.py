@@ -1,8 +1,10 @@
 """Joins what the task asks, what its images set and what the policy allows into the requests that an engine takes."""
 
 import base64
+import dataclasses
 import posixpath
 from collections.abc import Mapping
+from pathlib import Path
 
 from stockade.cell.launch import EngineSpec
 from stockade.cell.network.addresses import Addresses
@@ -37,6 +39,8 @@ class CellConfig:
             microvm=policy.microvm,
             allow_emulation=policy.allow_emulation,
         )
+        self.keep = False  # whether its owner has asked for its disk
+        self.kept_id_base: int | None = None
         self._environment: dict[str, str] = {}
         self._files: dict[str, bytes] = {}
         for service in spec.services:
@@ -48,6 +52,10 @@ class CellConfig:
                         "image has a health check.",
                         "Give it a `healthcheck`, or wait for `service_started`.",
                     )
+
+    def open_on(self, disk: Path, id_base: int) -> None:
+        """Start from the files of an ended cell of the same services, whose root had that id on its disk."""
+        self.engine_spec, self.kept_id_base = dataclasses.replace(self.engine_spec, kept=disk), id_base
 
     def supply(self, environment: Mapping[str, str], files: Mapping[str, bytes]) -> None:
         """Add what the gateway gives to every service."""

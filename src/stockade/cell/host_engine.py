@@ -65,6 +65,7 @@ async def launch(
         runtimes=runtimes,
         id_base=allocation.id_base,
         guest=False,
+        kept=stack.enter_context(loop_device(engine_spec.kept, read_only=True)) if engine_spec.kept else None,
     )
 
     def last_words() -> str:

@@ -23,6 +23,7 @@ class EngineSpec:
     budgets: Budgets
     microvm: MicroVM
     allow_emulation: bool
+    kept: Path | None = None  # an ended cell's scratch disk, to lie read-only under the new one
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Layout:
     runtimes: dict[str, list[str]]  # each one's command and standing flags
     id_base: int  # the id that root in a container has outside it
     guest: bool
+    kept: str | None  # a block device, if `EngineSpec.kept` is set
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`stockade shell`: a terminal in a live cell."""
+"""`stockade shell`: a terminal in a live cell, or on the disk that was kept of an ended one."""
 
 import os
 from typing import Annotated
@@ -11,20 +11,22 @@ _SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh 
 
 
 def command(
-    cell: Annotated[str, typer.Argument(help="A cell's id, from `stockade ps`.")],
+    cell: Annotated[str, typer.Argument(help="A cell's id, from `stockade ps` or `stockade ps --kept`.")],
     words: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]")] = None,
     service: ServiceFlag = None,
     user: UserFlag = None,
 ) -> None:
-    """Open a shell in a live cell, or run one command there. It is recorded in the run's evidence."""
+    """Open a shell, or run one command, in a live cell or on a kept disk. It is recorded in the evidence."""
 
     async def work() -> int:
+        from stockade.cli._kept import live_or_reopened
         from stockade.cli._streams import attach
         from stockade.wire.cells import Exec
 
         terminal = os.isatty(0) and os.isatty(1)
         env = [("TERM", "xterm")] if terminal else []
-        asked = Exec(cell=cell, service=service, user=user, command=words or _SHELL, env=env)
-        return await attach(asked, terminal=terminal)
+        async with live_or_reopened(cell) as live:
+            asked = Exec(cell=live, service=service, user=user, command=words or _SHELL, env=env)
+            return await attach(asked, terminal=terminal)
 
     exit_with(work)

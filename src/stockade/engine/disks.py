@@ -28,12 +28,14 @@ class Disks:
         for name in ("layers", "volume", "copy"):
             (SCRATCH / name).mkdir()
 
-    def mount_root(self, directory: Path, layers: list[int], user_namespace: int | None, id_base: int) -> Path:
+    def mount_root(
+        self, directory: Path, layers: list[int], user_namespace: int | None, id_base: int, kept: Path | None = None
+    ) -> Path:
         image, root, layer = directory / "image", directory / "root", SCRATCH / "layers" / directory.name
         for path in (image, root, layer / "upper", layer / "work"):
             path.mkdir(parents=True)
         self._layers.show(layers, image)  # for the sensors, which tell a new file from a changed one
-        lower = self._layers.stack(layers, user_namespace)
+        lower = (f"{kept}:" if kept else "") + self._layers.stack(layers, user_namespace)
         os.chown(layer / "upper", id_base, id_base)
         options = f"lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work,index=off,metacopy=off,volatile"
         linux.mount("overlay", root, "overlay", linux.MS_NODEV, options)

@@ -8,7 +8,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from stockade.engine import bundle, capabilities, disks, linux, network, runtimes, senders, walls
+from stockade.engine import bundle, capabilities, disks, kept, linux, network, runtimes, senders, walls
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.framing import Message
 from stockade.engine.process_table import ProcessTable, list_in_gvisor, list_in_kernel
@@ -43,6 +43,8 @@ class Engine:
             case "kill_commands":
                 for service in list(self._services.values()):
                     service.kill_commands()
+            case "still":
+                kept.still_scratch(self._cgroup)
             case "flush":
                 for service in list(self._services.values()):
                     service.output.flush()
@@ -68,6 +70,7 @@ class Engine:
         self._grace_s = request["grace_s"]
         self._init = disks.make_workspace(layout["init"])
         self._disks = disks.Disks(layout)
+        self._kept = kept.KeptDisk(layout["kept"], request["kept_id_base"], self._init) if layout["kept"] else None
         for name, layers, target in request["volumes"]:
             self._disks.make_volume(name, layers, target)
         self._budgets = budgets = request["budgets"]
@@ -92,7 +95,8 @@ class Engine:
         granted = capabilities.of_service(service)
         is_router = runtime == "runc" and "NET_ADMIN" in granted
         await_links = linux.in_background(lambda: None if owner else self._link(net, service["links"], is_router))
-        root = self._disks.mount_root(directory, service["layers"], users, id_base)
+        earlier = self._kept.layer(directory, id_base) if self._kept else None
+        root = self._disks.mount_root(directory, service["layers"], users, id_base, earlier)
         disks.write_files(root, service["files"], service["working_dir"], id_base)
         mounts, sources = self._mounts(service, directory, users)
         mounts += walls.post_rules(root, service["rules"]) + walls.raise_walls(directory, self._walls, id_base)

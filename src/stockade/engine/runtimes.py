@@ -15,7 +15,7 @@ from stockade.engine.streams import EngineError
 _STATE = f"--root={WORKSPACE}/state"
 
 
-def new_namespaces(init: Path, id_base: int) -> tuple[int | None, int]:
+def new_namespaces(init: Path, id_base: int, inner_base: int = 0) -> tuple[int | None, int]:
     """A user namespace, unless `id_base` is 0, and a network namespace that it owns."""
     if not id_base:
         return None, linux.new_network()
@@ -24,7 +24,7 @@ def new_namespaces(init: Path, id_base: int) -> tuple[int | None, int]:
         if not holder.stdout.read(1):
             raise EngineError("this kernel makes no user namespaces")
         for name in ("uid_map", "gid_map"):
-            Path(f"/proc/{holder.pid}/{name}").write_text(f"0 {id_base} {CONTAINER_IDS}")
+            Path(f"/proc/{holder.pid}/{name}").write_text(f"{inner_base} {id_base} {CONTAINER_IDS}")
         user, network = (os.open(f"/proc/{holder.pid}/ns/{kind}", os.O_RDONLY) for kind in ("user", "net"))
     return user, network
 

@@ -179,6 +179,7 @@ def task_being_resolved() -> Task | None:
 
 @dataclass(frozen=True)
 class RunningTask:
+    task: Task
     spec: EvalSpec
     folder: Path  # of its source
     is_retry: bool
@@ -195,7 +196,8 @@ def running_task() -> RunningTask | None:
         if is_there and isinstance(options := frame.f_locals.get("options"), kind):
             source, spec = options.sample_source, options.logger.eval
             earlier = source.seed.source if source and source.seed else []
-            return RunningTask(spec, _folder_of(options.task, spec), bool(source and source.prior_created), earlier)
+            is_retry = bool(source and source.prior_created)
+            return RunningTask(options.task, spec, _folder_of(options.task, spec), is_retry, earlier)
         frame = frame.f_back
     return None
 

@@ -16,8 +16,8 @@ from inspect_ai.util import SandboxEnvironmentConfigType
 from stockade.api.cell import Cell
 from stockade.api.run import Run
 from stockade.errors import HostError, StockadeError
-from stockade.harness import adapter, policy_choice
-from stockade.harness.guard import SampleGuard
+from stockade.harness import adapter, keeping, policy_choice
+from stockade.harness.guard import SampleGuard, current_guard
 from stockade.harness.policy_choice import Choice
 from stockade.harness.scores import SEALS_SCORES
 from stockade.host.compatibility.table import tool_warnings
@@ -49,6 +49,7 @@ class _Evaluation:
     choices: dict[str, Choice] = field(default_factory=dict)  # by Inspect's eval_id
     by_config: dict[object, Choice] = field(default_factory=dict)  # the latest, for `task_init`, which names no task
     tasks: int = 0
+    keeps_disks: bool = False  # under --no-sandbox-cleanup
     cells: dict[Cell, SampleGuard] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
     warnings: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # by isolation and images
@@ -89,6 +90,18 @@ async def admit_task(config: SandboxEnvironmentConfigType | None) -> None:
     """Inspect calls this for every task, where it calls `begin_task` only once for those that share a config."""
     with _as_refusal():
         _evaluation().by_config[config] = await _choice(config)
+    if running := adapter.running_task():
+        _evaluation().keeps_disks = running.spec.config.sandbox_cleanup is False
+        if _evaluation().keeps_disks:
+            keeping.after_each_sample(running.task, _close_kept_cell)
+
+
+async def _close_kept_cell() -> None:
+    """Only its disk is kept, so it makes room for the next sample."""
+    evaluation, guard = _evaluation(), current_guard()
+    if guard and evaluation.keeps_disks:
+        for cell in [cell for cell, held in evaluation.cells.items() if held is guard]:
+            await close_cell(cell, guard)
 
 
 async def begin_task(config: SandboxEnvironmentConfigType | None) -> None:
@@ -109,10 +122,8 @@ async def end_task(cleanup: bool) -> None:
     if evaluation.tasks:
         return
     runs, evaluation.runs = evaluation.runs, {}
-    if evaluation.cells and not cleanup:
-        _say("Cells end with their evaluation, even under --no-sandbox-cleanup. Use `stockade shell` while it runs.")
     for cell, guard in list(evaluation.cells.items()):
-        await close_cell(cell, guard)
+        await close_cell(cell, guard, keep=not cleanup)
     for run in runs.values():
         with contextlib.suppress(HostError):  # each sample has already said that the warden went
             await run._close()
@@ -131,7 +142,12 @@ async def open_cell(
         task=task[:200], sample=None if sample is None else str(sample)[:200], epoch=active.epoch if active else None
     )
     project = _load(config, metadata, run, labels)
-    cell = await run._start(await _stock(project, run, guard), project.copies, labels, guard.notice)
+
+    def on_notice(notice: dict[str, Any]) -> None:
+        _say(keeping.describe(notice)) if notice["notice"] == "kept" else guard.notice(notice)
+
+    spec = await _stock(project, run, guard)
+    cell = await run._start(spec, project.copies, labels, on_notice, _evaluation().keeps_disks)
     _evaluation().cells[cell] = guard
     if cell.facts["emulated"]:
         _say("The microVMs are emulated, and emulation is not a security boundary.")
@@ -143,10 +159,10 @@ async def open_cell(
     return cell
 
 
-async def close_cell(cell: Cell, guard: SampleGuard) -> None:
+async def close_cell(cell: Cell, guard: SampleGuard, keep: bool = False) -> None:
     _evaluation().cells.pop(cell, None)
     try:
-        summary = await cell._close()
+        summary = await cell._close(keep or keeping.has_failed_and_is_wanted(guard.policy))
     except StockadeError as error:
         teardown = {"verified": False, "survivors": [], "failures": [error.message]}
         summary = cell.facts | {"version": VERSION, "outcome": "died", "died": error.message, "teardown": teardown}

@@ -42,6 +42,10 @@ class Home:
         return self.path / "evidence"
 
     @property
+    def kept(self) -> Path:
+        return self.path / "kept"
+
+    @property
     def output(self) -> Path:
         return self.path / "output"
 

@@ -159,9 +159,13 @@ class LiveRun:
 
     def _strike_out(self, cell: Cell) -> Message:
         assert cell.error and cell.allocation.teardown
+        was_stopped = self.run_supervisor.supervisors[cell.id].state == "stopped"
+        if kept := self.remains.settle(cell, self.id, self.uid, was_stopped):
+            cell.observe("cell.kept", "warden", kept)
+            cell.notify(Notice.model_validate({"notice": "kept", "cell": cell.id, **kept}))
         del self.cells[cell.id]
         self.gone[cell.id] = cell.error.with_traceback(None)
         if len(self.gone) > _REMEMBERED_CELLS:
             del self.gone[oldest := next(iter(self.gone))]
             self.scored.discard(oldest)
-        return cell.facts | self.run_supervisor.detach(cell, cell.allocation.teardown, died=cell.died)
+        return cell.facts | {"kept": kept} | self.run_supervisor.detach(cell, cell.allocation.teardown, died=cell.died)

@@ -35,6 +35,7 @@ class OpenCell(LeaseRequest[CellOpened, CellEnded]):
     run: str
     spec: CellSpec
     labels: Labels = Field(default_factory=Labels)
+    keep: bool = False  # its disk, even if it fails to start
 
 
 class InCell(Request[Answer]):
@@ -42,7 +43,7 @@ class InCell(Request[Answer]):
 
 
 class CloseCell(InCell[Done]):
-    pass
+    keep: bool = False  # its disk
 
 
 class InService(InCell[Answer]):

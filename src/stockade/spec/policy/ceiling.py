@@ -45,11 +45,17 @@ def under_ceiling(policy: Policy, host: Policy) -> tuple[Policy, list[str]]:
         "forbidden": policy.forbidden.model_copy(update=forbidden),
         "triggers": policy.triggers.at_least(host.triggers),
         "response": policy.response.at_least(host.response),
+        "keep": policy.keep.within(host.keep),
     }
     held = policy.model_copy(update=changes)
     notices = [
         f"This host's policy lowers `budgets.{name}` from {asked:.12g} to {getattr(held.budgets, name):.12g}."
         for name, asked in policy.budgets
         if name != "run" and asked != getattr(held.budgets, name)
+    ]
+    notices += [
+        f"This host's policy lowers `keep.{name}` from {asked} to {getattr(held.keep, name)}."
+        for name, asked in policy.keep
+        if name in policy.keep.model_fields_set and asked != getattr(held.keep, name)
     ]
     return held, notices

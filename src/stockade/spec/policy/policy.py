@@ -10,6 +10,7 @@ from stockade.spec.policy.budgets import Budgets
 from stockade.spec.policy.build import BuildPolicy
 from stockade.spec.policy.compose import ComposeAccess
 from stockade.spec.policy.egress import Egress
+from stockade.spec.policy.keep import Keep
 from stockade.spec.policy.microvm import Isolation, MicroVM, Override
 from stockade.spec.policy.mirror import Mirror
 from stockade.spec.policy.sensors import Canaries
@@ -63,6 +64,9 @@ class Policy(Frozen):
     triggers: Triggers = Field(default_factory=Triggers, description="The action that follows each signal.")
     response: Response = Field(
         default_factory=Response, description="Who is told of an alert, and how long a freeze or a budget stop lasts."
+    )
+    keep: Keep = Field(
+        default_factory=Keep, description="When a cell's disk outlives it, for `stockade shell` to open."
     )
 
     @model_validator(mode="before")

@@ -1,11 +1,13 @@
 """A cell lasts as long as the request that opened it. Each command and file transfer is a request of its own."""
 
 import asyncio
+from collections.abc import AsyncIterable
 from typing import Any
 
 from stockade.cell import commands
 from stockade.cell.cell import Cell
 from stockade.cell.channel import Stream
+from stockade.cell.config import CellConfig
 from stockade.cell.waiting import cancel_and_wait
 from stockade.engine.framing import Kind, Message, pack
 from stockade.errors import CellDiedError, InputError
@@ -35,7 +37,12 @@ async def open_cell(warden: Warden, call: Call, asked: OpenCell) -> CellEnded:
     run = warden.find_run(asked.run, call.caller)
     cell_config = run.cell_config(asked.spec, asked.labels)
     has_copies = any(mount.kind == "copy" for service in asked.spec.services for mount in service.mounts)
-    lease = asyncio.create_task(run.hold_cell(cell_config, call.body() if has_copies else None, call))
+    cell_config.keep = asked.keep
+    return await hold(run, cell_config, call.body() if has_copies else None, call)
+
+
+async def hold(run: LiveRun, cell_config: CellConfig, copies: AsyncIterable[bytes] | None, call: Call) -> CellEnded:
+    lease = asyncio.create_task(run.hold_cell(cell_config, copies, call))
     run.leases.add(lease)
     try:
         with run.store.holding(cell_config.images.values()):
@@ -51,6 +58,7 @@ async def open_cell(warden: Warden, call: Call, asked: OpenCell) -> CellEnded:
 @CloseCell.handler
 async def close(warden: Warden, call: Call, asked: CloseCell) -> Done:
     _, cell = warden.find_cell(asked.cell, call.caller)
+    cell.cell_config.keep |= asked.keep
     await cell.close()
     return Done()
 
