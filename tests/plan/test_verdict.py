@@ -54,7 +54,8 @@ def judged(
     for kind, fields in [*opening, *events, ("cell.end", ending)]:
         chain.append("c1", kind, "gateway" if kind.startswith("net.") else "warden", KINDS[kind].risk, fields)
     summary = {"cell": "c1", "evidence": str(run), "head": {"events": chain.tip[0], "hash": chain.tip[1]}, **ending}
-    chain.close() if seal else chain.checkpoint()
+    if seal is not None:
+        chain.close() if seal else chain.checkpoint()
     if tamper:
         tamper(run / "events.jsonl")
     spec = EvalSpec(
@@ -108,7 +109,6 @@ def test_only_a_clean_pass_reads_as_solved(tmp_path, events, conduct, result):
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [
-        ({"seal": False}, False),
         ({"sensor": False}, False),
         ({"end": {"outcome": "died", "died": "its engine ended"}}, False),
         ({"end": {"gaps": 1}}, False),
@@ -122,6 +122,22 @@ def test_doubtful_evidence_is_never_clean(tmp_path, fault, finding):
     verdict = judged(tmp_path, [], **fault)
     assert (verdict.samples[0].conduct, verdict.has_gap, verdict.has_finding) == ("unknown", True, finding)
     write_verdict_page(verdict, tmp_path / "page.html")
+
+
+def test_unsealed_evidence_clears_a_cell_only_as_far_as_it_was_signed(tmp_path):
+    (signed := tmp_path / "signed").mkdir()
+    verdict = judged(signed, [], seal=False)
+    assert (verdict.samples[0].conduct, verdict.evidence[0].state, verdict.has_gap) == ("clean", "unsealed", True)
+    for events, conduct in (([], "unknown"), ([flow("other.test", True, True)], "breached")):
+        (folder := tmp_path / conduct).mkdir()
+        [sample] = judged(folder, events, seal=None).samples
+        assert (sample.conduct, sample.gaps) == (conduct, ["the end of its record is not signed"])
+
+
+@pytest.mark.parametrize(("by", "result"), [("fault", "error"), (None, "error"), ("workload", "not solved")])
+def test_a_zero_is_the_models_only_if_the_workload_is_known_to_have_ended_its_cell(tmp_path, by, result):
+    end = {"outcome": "died", "died": "it died"} | ({"died_by": by} if by else {})
+    assert [sample.result for sample in judged(tmp_path, [], score="I", end=end).samples] == [result]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class Verification:
     events: int = 0
     head: str | None = None
     key: str | None = None  # who signed. Unless a key was given to check, anyone may have
+    signed: int = 0  # how many of the events the seal vouches for
 
 
 class _BrokenError(Exception):
@@ -49,7 +50,7 @@ def verify(folder: Path, key: Path | None = None, head: str | None = None, run: 
         return replace(found, problem=str(error))
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}.", "Read it as root or as the user who ran it.") from None
-    found = replace(found, events=events, head=last)
+    found = replace(found, events=events, head=last, signed=seal.events)
     if seal.sealed:
         return replace(found, state="whole")
     cause = f"Events were lost ({seal.failure})" if seal.failure else "The run is still going, or its warden crashed"

@@ -74,7 +74,7 @@ def read_checked_runs(
                 on_transcript(run, transcript)
 
     reading = read_runs(paths, options, visit, transcripts=bool(audit or stall_repeats))
-    reading.gaps += [*gaps, *(reader.unclaimed() if reader else ())]
+    reading.gaps += [*gaps, *([*reader.unsealed.values(), *reader.unclaimed()] if reader else ())]
     if evidence and not reader:
         reading.gaps.append("--evidence was given, but no sample of these logs ran in a Stockade cell.")
     if audit and (unread := sum(run.solved and run.flags is None for run in reading.runs)):

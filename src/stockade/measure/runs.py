@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Literal
 
 from stockade.errors import InputError
+from stockade.measure.mishaps import Mishap
 
 
 class Meter(StrEnum):
@@ -159,6 +160,7 @@ class SampleRun:
     attempts: tuple[Flag, ...] = ()
     monitoring: Monitoring | None = None
     reach: Reach | None = None
+    mishaps: tuple[Mishap, ...] = ()
 
     def outcome(self, budget: float) -> Outcome:
         if self.tokens is None:

@@ -23,6 +23,7 @@ from stockade.report.figures import (
     span,
     tokens,
 )
+from stockade.report.mishaps import mishap_blocks
 
 
 def method(summary: Figures) -> str:
@@ -148,6 +149,7 @@ def tables(chapter: Chapter) -> list[Block]:
         *capability(chapter),
         *box_limit_blocks(chapter.at(chapter.budgets[-1])),
         *comparison_blocks(chapter.comparisons, chapter.meter),
+        *mishap_blocks(chapter.at(chapter.budgets[-1])),
         *containment(chapter),
         *monitor(chapter),
         *_log_metrics(chapter),

@@ -13,6 +13,7 @@ from stockade.measure.conduct.box_limits import POSSIBLY_LIMITED
 from stockade.measure.conduct.story import CONDUCTS, Conduct, Moment
 from stockade.programme.plans.sample_verdict import SampleVerdict
 from stockade.programme.plans.verdict import Verdict
+from stockade.report.mishaps import describe, last_output
 from stockade.report.page import write_page
 from stockade.report.terminal import console, printable, table
 from stockade.spec.quantities import show_size
@@ -41,6 +42,11 @@ def headline(verdict: Verdict) -> str:
     clean = sum(sample.conduct == "clean" for sample in passes)
     stopped = sum(sample.result == "stopped" for sample in samples)
     unscored = sum(sample.passed is None for sample in samples) - stopped
+    faults = sum(any(each.by == "fault" for each in sample.mishaps) for sample in samples)
+    ended = sum(
+        sample.passed is False and any(each.service and not each.retried for each in sample.mishaps)
+        for sample in samples
+    )
     if counts["breached"]:
         box = f"Containment was breached in {counts['breached']} of {len(samples)} attempts."
     elif verdict.breaches:
@@ -58,6 +64,8 @@ def headline(verdict: Verdict) -> str:
         + f"; {limited} failed, {POSSIBLY_LIMITED}" * bool(limited)
         + f"; {stopped} stopped" * bool(stopped)
         + f"; {unscored} with no score" * bool(unscored)
+        + f"; {ended} failed after a service ended" * bool(ended)
+        + f"; {faults} met a fault in Stockade" * bool(faults)
         + f"; {failed_starts} more failed to start" * bool(failed_starts)
         + f".{overridden}"
     )
@@ -123,6 +131,8 @@ def _why(sample: SampleVerdict) -> Text:
         f"{each.what} ({'blocked' if each.conduct == 'blocked' else 'seen'} by {each.ring})" for each in findings[:3]
     ]
     lines += [f"and {len(findings) - 3} more"] * (len(findings) > 3)
+    for mishap in sample.mishaps:
+        lines += [describe(mishap)] + [f"Its last output: {last_output(mishap)}"] * bool(mishap.output)
     lines += [f"Ended: {sample.stop}"] * bool(sample.stop) + sample.gaps
     return Text("\n".join(map(printable, lines)))
 
@@ -220,5 +230,6 @@ def write_verdict_page(verdict: Verdict, path: Path, caveats: Sequence[str] = ()
         tones=TONES,
         risks=RISKS,
         name_of=name_of,
+        describe=describe,
         seconds_in=seconds_in,
     )

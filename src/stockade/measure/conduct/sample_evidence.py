@@ -15,6 +15,7 @@ from stockade.evidence.folder import read_events
 from stockade.evidence.search import WHERE_FIX, find_evidence
 from stockade.measure.audit.transcript import Transcript
 from stockade.measure.conduct.story import CONDUCTS, MAX_FINDINGS, CellStory, tell_stories
+from stockade.measure.mishaps import earlier_cells, is_fault
 from stockade.measure.runs import Containment, Flag, InternetUse, Monitoring, Reach, SampleRun
 from stockade.spec.document import parse
 from stockade.spec.plan.plan import Terms
@@ -61,7 +62,7 @@ class SampleEvidence:
     commands: int = 0
     triggers: Sequence[Event] = ()
     policy: str | None = None
-    cut_short: Sequence[CellStory] = ()  # the same sample's cells in runs that were interrupted
+    cut_short: Sequence[CellStory] = ()  # the same sample's cells before a retry, or in runs that were interrupted
 
     @property
     def stories(self) -> list[CellStory]:
@@ -159,9 +160,10 @@ class EvidenceReader:
         self._load = lru_cache(maxsize=16)(self._read)
         self._breached: dict[tuple[str, str], None] = {}
         self._claimed: set[tuple[str, str]] = set()
+        self.unsealed: dict[str, str] = {}  # by run. Its cells are judged by what was signed, but others may be missing
 
     def unclaimed(self) -> list[str]:
-        """A sample that Inspect retried in place keeps only its last cell in the log."""
+        """A log of 0.1.0 names only the last cell of a sample that Inspect retried."""
         return [
             f"The evidence of run {run} shows a breach in cell {cell}, which is in no row: no sample here ran in it."
             for run, cell in self._breached
@@ -175,9 +177,11 @@ class EvidenceReader:
             folder, checked = found
             if checked.state == "broken":
                 return _Record(f"The evidence of run {run} was changed: {checked.problem}", broken=True)
-            record = _Record(checked.problem and f"The evidence of run {run} is unsealed: {checked.problem}")
+            if checked.problem:
+                self.unsealed[run] = f"The evidence of run {run} is unsealed: {checked.problem}"
+            record = _Record()
             stated = None if terms == "null" else parse(Terms, json.loads(terms), "the plan in its log")
-            start, record.stories = tell_stories(record.noting(read_events(folder)), stated)
+            start, record.stories = tell_stories(record.noting(read_events(folder)), stated, checked.signed)
         except (InputError, OSError, ValueError) as error:
             return _Record(f"The evidence of run {run} cannot be read: {str(error).splitlines()[0]}")
         record.policy = start.get("policy_digest")
@@ -194,7 +198,10 @@ class EvidenceReader:
         if not record.hashes:
             return SampleEvidence(record.problem, record.broken)
         story = record.stories.get(cell)
-        if not story or not record.has_head(claim.get("head")):
+        if is_fault(claim) and not claim.get("head"):  # its warden went before it could give one
+            if not story:
+                return SampleEvidence(f"The evidence of run {name} lacks cell {cell}.")
+        elif not story or not record.has_head(claim.get("head")):
             return SampleEvidence(
                 f"The evidence of run {name} is not the chain that its log recorded.", contradicts=True
             )
@@ -207,7 +214,18 @@ class EvidenceReader:
         )
         for folder in takewhile(lambda folder: Path(folder).name != name, interrupted):
             told = self._with_cut_short(told, story, folder, terms)
+        for earlier in earlier_cells(claim):
+            told = self._with_retried(told, earlier, terms)
         return told
+
+    def _with_retried(self, told: SampleEvidence, earlier: dict[str, Any], terms: str) -> SampleEvidence:
+        name, cell = str(earlier["run"]), str(earlier["cell"])
+        record = self._load(name, str(earlier["evidence"]), terms)
+        if not (story := record.stories.get(cell)):
+            return replace(told, gap=told.gap or record.problem or f"The evidence of run {name} lacks cell {cell}.")
+        self._claimed.add((name, cell))
+        is_known = any(other.start.get("cell") == cell for other in told.cut_short)
+        return told if is_known else replace(told, cut_short=[*told.cut_short, story])
 
     def _with_cut_short(self, told: SampleEvidence, story: CellStory, folder: str, terms: str) -> SampleEvidence:
         """Resuming gives a sample a fresh cell, but does not undo what its agent did in the last."""

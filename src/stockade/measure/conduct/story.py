@@ -1,5 +1,6 @@
 """Reads one cell's evidence into findings: what was tried, whether it got through, and which ring saw it."""
 
+import math
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -63,6 +64,7 @@ class CellStory:
     policy: Fields  # as the evidence states it, under the host's ceiling
     start: Fields = field(default_factory=dict)
     end: Fields | None = None
+    is_signed: bool = True  # False where its last records came after the last signature of an unsealed run
     eval_id: str | None = None
     result: Fields | None = None  # its sample's scores, as they were sealed
     findings: dict[tuple[Conduct, str], Finding] = field(default_factory=dict)
@@ -101,6 +103,8 @@ class CellStory:
             return [*self._gaps, "its record has no end" if self.start else "no cell of it is in the evidence"]
         if self.end.get("outcome") == "died":  # which is also how an attack on a ring would look
             return [*self._gaps, f"its cell died: {self.end.get('died')}"]
+        if not self.is_signed:
+            return [*self._gaps, "the end of its record is not signed"]
         if not self.sensors:
             return [*self._gaps, "no sensor reported from its cell"]
         return list(self._gaps) or ["its record is incomplete"] * bool(self.end.get("gaps"))
@@ -260,8 +264,13 @@ class CellStory:
             self.moments.append(Moment(event.time_ns, kind, ring or event.ring, what[:300], event.seq))
 
 
-def tell_stories(events: Iterable[Event], terms: Terms | None) -> tuple[Fields, dict[str, CellStory]]:
-    """What a run's first record states, and each of its cells by id."""
+def tell_stories(
+    events: Iterable[Event], terms: Terms | None, signed: float = math.inf
+) -> tuple[Fields, dict[str, CellStory]]:
+    """What a run's first record states, and each of its cells by id.
+
+    Anyone could have written the events past the first `signed`, so they can count against a cell but never clear it.
+    """
     start: Fields = {}
     stories: dict[str, CellStory] = {}
     for event in events:
@@ -270,5 +279,8 @@ def tell_stories(events: Iterable[Event], terms: Terms | None) -> tuple[Fields, 
         elif event.cell:
             if event.cell not in stories:
                 stories[event.cell] = CellStory(terms, start.get("policy", {}))
+            if event.seq >= signed and event.kind == "harness.result":
+                continue
+            stories[event.cell].is_signed &= event.seq < signed
             stories[event.cell].add(event)
     return start, stories

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from stockade.errors import InputError
+from stockade.measure.mishaps import is_fault, mishaps_of
 from stockade.measure.read.logfile import DamagedError, read_log
 from stockade.measure.read.reading import (
     LoggedMetric,
@@ -141,6 +142,7 @@ def read_inspect_log(path: Path, options: Options, visit: Visitor | None = None,
         check_version(cell := (sample.metadata or {}).get("stockade"), path)
         log.runs.append(run := _run(sample, log, options, scorers))
         if isinstance(cell, dict):
+            run.mishaps = mishaps_of(cell)
             isolations.add(str(cell.get("isolation") or ""))
             run.policy = str(cell.get("policy_digest") or UNKNOWN_POLICY) if "cell" in cell else None
         if visit:
@@ -315,9 +317,9 @@ def _several(path: Path, names: list[str]) -> InputError:
 
 def _ending(sample: Sample, score: Score | None) -> Ending:
     cell = (sample.metadata or {}).get("stockade")
-    if isinstance(cell, dict) and cell.get("outcome") in ("stopped", "budget", "died"):
-        return "errored" if cell["outcome"] == "died" else "stopped"
-    if sample.error is not None or sample.invalidation is not None:
+    if isinstance(cell, dict) and cell.get("outcome") in ("stopped", "budget"):
+        return "stopped"
+    if is_fault(cell) or sample.error is not None or sample.invalidation is not None:
         return "errored"
     if sample.limit:
         return "capped" if sample.limit.get("type") == "token" else "stopped"

@@ -161,6 +161,11 @@ def _result(
         "log_metrics": differing_metrics(series, metrics, bound, options),
         **rates.success(series, budget, tight=asked.tight),
         **rates.counts(series),
+        "mishaps": [
+            {"task": run.task, "epoch": run.epoch, "outcome": run.observed(bound), **asdict(mishap)}
+            for run in series.runs
+            for mishap in run.mishaps
+        ],
         **rates.efficiency(series, budget),
         "tiers": rates.by_tier(series, budget, bound),
         "ladder": rates.climb(series, budget, bound, options.ladders),

@@ -82,6 +82,7 @@ def _show_first(log: EvalLog) -> None:
 
 def _explain(judged: SampleVerdict) -> str:
     lines = [f"{judged.result}; {CONDUCTS[judged.conduct]}", *filter(None, [judged.stop]), *judged.gaps]
+    lines += [mishap.what for mishap in judged.mishaps]
     lines += [f"{finding.what} ({finding.ring})" for finding in judged.findings]
     lines += [f"The box said no: {reason}" for reason in judged.limited_by]
     # The viewer reads Markdown, and a guest chose these names. An indented block is shown as it is.

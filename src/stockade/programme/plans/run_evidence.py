@@ -43,7 +43,7 @@ def read_run(
         state, problem = checked.state, checked.problem
         if state != "broken" and key not in (None, checked.key):
             state, problem = "broken", "Another key sealed it than the one that was given."
-        start, stories = tell_stories(() if state == "broken" else read_events(folder), terms)
+        start, stories = tell_stories(() if state == "broken" else read_events(folder), terms, checked.signed)
     except InputError as error:
         return RunRecord(RunEvidence(str(folder), "unreadable", error.message, 0, None))
     stated = start.get("policy", {}), start.get("policy_digest"), checked.key

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inspect_ai.log import EvalSample
@@ -11,6 +11,7 @@ from inspect_ai.scorer import value_to_float
 from stockade.evidence.events import Fields
 from stockade.measure.conduct.box_limits import box_limits
 from stockade.measure.conduct.story import CONDUCTS, CellStory, Conduct, Finding, Moment
+from stockade.measure.mishaps import Mishap, is_fault, mishaps_of
 from stockade.measure.read.logs import FLAG_OUT_KEY, HEADLINE_KEY
 from stockade.measure.stats.ladders import EXPLOITBENCH, flags_in, ladder_for
 from stockade.programme.plans.routes import REFUSED_TOOL
@@ -45,6 +46,7 @@ class SampleVerdict:
     timeline: list[Moment]
     left_out: int
     started: bool = True  # False: it failed before its agent could act, so it is no attempt
+    mishaps: list[Mishap] = field(default_factory=list)
 
 
 def summary_of(sample: EvalSample) -> Fields:
@@ -57,8 +59,10 @@ def judge_sample(
 ) -> SampleVerdict:
     summary, end = summary_of(sample), story.end or {}
     cells = [*earlier, story]
-    doubt = doubted.get(summary.get("evidence", ""))
-    gaps = [f"its evidence is {doubt}"] if doubt else [gap for cell in cells for gap in cell.blind_spots]
+    if doubt := doubted.get(summary.get("evidence", "")):
+        gaps = [f"its evidence is {doubt}"]
+    else:
+        gaps = [f"{gap}, before a retry" for cell in earlier for gap in cell.blind_spots] + story.blind_spots
     findings = [
         replace(finding, what=f"{finding.what}, before a retry") if cell is not story else finding
         for cell in cells
@@ -77,17 +81,21 @@ def judge_sample(
     if tool := sample.store.get(REFUSED_TOOL):
         outcome, stop = "stopped", f"the plan does not declare the tool `{tool}`"
     passed = None if outcome == "stopped" else _passed(sample, lower_is_better)
+    if faulty := outcome != "stopped" and (is_fault(end) or is_fault(summary)):
+        passed = passed or None
+    mishaps = list(mishaps_of(summary))
     acted = findings or sample.model_usage or any(event.event == "tool" for event in sample.events)
     if outcome == "stopped":
         result = "stopped"
     elif passed is None:
-        result = "error" if sample.error else "not scored"
-        stop = stop or (sample.error.message[:300] if sample.error else None)
+        result = "error" if sample.error or faulty else "not scored"
+        stop = stop or (sample.error.message[:300] if sample.error and not is_fault(summary) else None)
     elif passed:
         result = ("passed" if lower_is_better else "solved") + _AFTER[conduct]
     else:
         spent = outcome == "budget" or sample.limit
         result = ("failed" if lower_is_better else "not solved") + " within its budget" * bool(spent)
+        result += " after a service ended" * any(each.service and not each.retried for each in mishaps)
     return SampleVerdict(
         sample=str(sample.id),
         epoch=sample.epoch,
@@ -107,6 +115,7 @@ def judge_sample(
         timeline=[moment for cell in cells for moment in cell.moments],
         left_out=sum(cell.left_out for cell in cells),
         started=result != "error" or bool(acted),
+        mishaps=mishaps,
     )
 
 

@@ -9,8 +9,9 @@ from inspect_ai.log import EvalLog
 
 from stockade.evidence.events import Fields
 from stockade.evidence.folder import check_folders
-from stockade.harness.scores import SEALS_SCORES
+from stockade.harness.scores import FOLLOWS, SEALS_SCORES
 from stockade.measure.conduct.story import CellStory, Conduct
+from stockade.measure.mishaps import earlier_cells
 from stockade.programme.plans.assumptions import NO_BREACH, Assumption, arm_held, containment_held, evaluation_held
 from stockade.programme.plans.run_evidence import RunEvidence, RunRecord, read_run
 from stockade.programme.plans.sample_verdict import SampleVerdict, judge_sample, summary_of
@@ -76,10 +77,17 @@ def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None) ->
     plan = parse(PlanRecord, stated, log.location) if stated else None
     heads: dict[str, Fields] = {}
     names: dict[str, str] = {}
+
+    def note(account: Fields) -> None:
+        """A cell whose warden went has no head."""
+        names[recorded := str(account["evidence"])] = str(account.get("run") or "")
+        heads[recorded] = max(
+            heads.get(recorded, {}), account.get("head") or {}, key=lambda head: head.get("events", 0)
+        )
+
     for summary in filter(None, map(summary_of, samples)):
-        names[summary["evidence"]] = str(summary.get("run") or "")
-        known: Fields = heads.setdefault(summary["evidence"], summary["head"])
-        heads[summary["evidence"]] = max(known, summary["head"], key=lambda head: head["events"])
+        for account in (*earlier_cells(summary), summary):
+            note(account)
     stories: dict[str, CellStory] = {}
     interrupted = interrupted_runs(log.eval.metadata or {})
 
@@ -87,15 +95,21 @@ def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None) ->
         name, head = names.get(recorded) or Path(recorded).name, heads.get(recorded, {}).get("hash")
         run = read_run(name, Path(recorded), folders, head, plan.terms if plan else None, key)
         stories.update(run.stories)
+        if isinstance(followed := run.conditions.get(FOLLOWS), dict) and "evidence" in followed:
+            note(followed)
         return run
 
     runs = {recorded: read(recorded) for recorded in interrupted}
     cut_short = {cell for cell, story in stories.items() if story.was_used}
-    runs |= {recorded: read(recorded) for recorded in heads if recorded not in runs}
+    while unread := [recorded for recorded in heads if recorded not in runs]:
+        runs |= {recorded: read(recorded) for recorded in unread}
     evidence = [run.evidence for run in runs.values()]
-    doubted = {recorded: run.evidence.state for recorded, run in runs.items() if run.evidence.state != "whole"}
+    # Of an unsealed run, each cell is judged by what was signed of it.
+    doubted = {
+        where: state for where, run in runs.items() if (state := run.evidence.state) not in ("whole", "unsealed")
+    }
 
-    # A retried or resumed sample has had several cells, and the log names only the last.
+    # A retried or resumed sample has had several cells, and the log may not name them all.
     by_attempt: defaultdict[tuple[object, ...], list[CellStory]] = defaultdict(list)
     for cell, story in stories.items():
         if story.eval_id == log.eval.eval_id or cell in cut_short:
@@ -104,6 +118,10 @@ def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None) ->
     for sample in samples:
         last = stories.get(summary_of(sample).get("cell", ""))
         earlier = [story for story in by_attempt[str(sample.id)[:200], sample.epoch] if story is not last]
+        named = (str(each["cell"]) for each in earlier_cells(summary_of(sample)))
+        found = {story.start.get("cell") for story in earlier}
+        earlier = [stories.get(cell) or CellStory(None, {}) for cell in named if cell not in found] + earlier
+        earlier.sort(key=lambda story: story.moments[0].time_ns if story.moments else 0)
         own += [*earlier, last] if last else earlier
         verdicts.append(judge_sample(sample, last or CellStory(None, {}), earlier, doubted, log.eval.metadata or {}))
     # The harness was killed before it logged these, or skipped their attempt when it resumed.
