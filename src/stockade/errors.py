@@ -33,6 +33,10 @@ class CellDiedError(StockadeError):
     """A cell, or one of its services, is gone. The message says why."""
 
 
+class CellFaultError(CellDiedError):
+    """A part of Stockade failed under a cell. The workload is not to blame, so its work is worth running again."""
+
+
 class CellStoppedError(CellDiedError):
     """The warden ended a cell on purpose: a budget, a trigger or an operator."""
 

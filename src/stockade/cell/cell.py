@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from stockade.cell.channel import EngineRefusal
 from stockade.cell.config import CellConfig
-from stockade.cell.endings import number, service_ended
+from stockade.cell.endings import last_output, number, service_ended
 from stockade.cell.output import ServiceOutput
 from stockade.cell.sensors import CellSensors
 from stockade.cell.started_engine import StartedEngine
 from stockade.engine.framing import Message
-from stockade.errors import CellDiedError, HostError, StockadeError
+from stockade.errors import CellDiedError, CellFaultError, HostError, StockadeError
 from stockade.wire.notes import Notice
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ class Cell:
         self.ended = asyncio.Event()
         self.error: StockadeError | None = None
         self.died: str | None = None  # why it, or a service that should have stayed up, failed
+        self.is_faulty = False  # whether Stockade is to blame for that, and not the workload
+        self.ended_services: list[Message] = []  # since it became ready
         self.ready = False
         self.endings: dict[str, Message] = {}
         self.service_gone = {name: asyncio.Event() for name in cell_config.services}
@@ -119,9 +121,22 @@ class Cell:
             self.ended.set()
 
     def die(self, cause: str, fix: str | None = None) -> None:
-        if not self.ended.is_set():
+        """The engine, or something in its care, has failed."""
+        if self.ended.is_set():
+            return
+        # A workload that was given power over its guest can do all that, short of making the monitor fail.
+        has_power = self.has_guest_root or (self.isolation == "vm" and self.cell_config.policy.microvm.permit)
+        if has_power and not self.started_engine.launch.process.returncode:
             self.died = cause
             self.end(CellDiedError(f"Cell {self.id} died: {cause}.", fix))
+        else:
+            self.fail(cause, fix)
+
+    def fail(self, cause: str, fix: str | None = None) -> None:
+        """A fault of Stockade's. It counts even if it is found as the cell closes, since it may have cost a solve."""
+        if not self.is_faulty:
+            self.died, self.is_faulty = cause, True
+            self.end(CellFaultError(f"Cell {self.id} died of a fault in Stockade: {cause}.", fix))
 
     async def ask(self, operation: str, arguments: Message | None = None, *, seconds: float = 120) -> Message:
         """Ask for something that only a broken engine takes long over."""
@@ -218,6 +233,12 @@ class Cell:
         self.endings[name] = how
         self.service_gone[name].set()
         reason = service_ended(name, how | {"log": None}, self.cell_config.policy.budgets).message
-        self.observe("service.end", self._ring, {"service": name, "status": number(how, "code"), "reason": reason})
+        fields = {"service": name, "status": number(how, "code"), "reason": reason}
+        self.observe("service.end", self._ring, fields)
+        if how.get("fault"):
+            self.die(reason.rstrip("."))
+            return
+        if self.ready:
+            self.ended_services.append(fields | {"output": last_output(how)})
         if name == self.cell_config.spec.services[0].name or how.get("cause") != "exited" or how.get("out_of_memory"):
             self.died = self.died or reason.rstrip(".")

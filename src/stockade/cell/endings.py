@@ -33,9 +33,15 @@ def start_failure(details: Message, program: str = "its command") -> str:
     return f"{program}: {reason}"
 
 
+def last_output(how: Message) -> str:
+    return str(how.get("log") or "").strip()[-1000:]
+
+
 def service_ended(name: str, how: Message, budgets: Budgets) -> CellDiedError:
     cause, fix = str(how.get("cause")), None
-    if how.get("out_of_memory"):
+    if fault := how.get("fault"):
+        what = f"was lost: {str(fault)[:200]}"
+    elif how.get("out_of_memory"):
         what = f"ran out of memory and was killed (the cell may use {show_size(budgets.memory)})"
         fix = "Raise `budgets.memory` in the policy, and the service's `mem_limit` if it has one."
     elif cause == "exited":
@@ -47,8 +53,7 @@ def service_ended(name: str, how: Message, budgets: Budgets) -> CellDiedError:
         fix = "Raise `budgets.processes` in the policy."
     else:
         what = _CAUSES.get(cause, "died")
-    log = str(how.get("log") or "").strip()[-1000:]
-    return CellDiedError(f"Service `{name}` {what}.{quoted(log)}", fix)
+    return CellDiedError(f"Service `{name}` {what}.{quoted(last_output(how))}", fix)
 
 
 def quoted(output: str) -> str:

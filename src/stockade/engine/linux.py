@@ -15,6 +15,7 @@ T = TypeVar("T")
 CLONE_FS, CLONE_NEWNS, CLONE_NEWNET = 0x200, 0x20000, 0x40000000
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_NOATIME, MS_BIND = 1, 2, 4, 8, 1024, 4096
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
+_PR_SET_CHILD_SUBREAPER = 36
 _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
@@ -73,6 +74,10 @@ def open_inside(root: Path, path: str, flags: int) -> int:
         return syscall(f"open {path}", _OPENAT2, directory, os.fsencode(path), how, len(how))
     finally:
         os.close(directory)
+
+
+def adopt_orphans() -> None:
+    checked(libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0), "prctl")
 
 
 def in_background(function: Callable[[], T]) -> Callable[[], T]:

@@ -12,6 +12,7 @@ from stockade.engine import bundle, capabilities, disks, kept, linux, network, r
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.framing import Message
 from stockade.engine.process_table import ProcessTable, list_in_gvisor, list_in_kernel
+from stockade.engine.runtime_processes import RuntimeProcesses
 from stockade.engine.sensors import Sensors
 from stockade.engine.service import Service
 from stockade.engine.streams import Channel, EngineError, Stream
@@ -47,6 +48,7 @@ class Engine:
                 kept.still_scratch(self._cgroup)
             case "flush":
                 for service in list(self._services.values()):
+                    service.report_any_end()
                     service.output.flush()
                 if self._sensors:
                     self._sensors.check_budgets()
@@ -142,7 +144,8 @@ class Engine:
             raise EngineError(f"its init did not start: {runtimes.complaint(directory)}")
         self._await_stamps()
         self._sensors.attach(name, pid, root)
-        self._services[name] = Service(name, control, cgroup, table, self._grace_s, self._channel.announce)
+        fault = RuntimeProcesses(runtime, pid, cgroup, granted).fault
+        self._services[name] = Service(name, control, cgroup, table, self._grace_s, self._channel.announce, fault)
         if service["main"]:
             self._services[name].start_main(service["main"])
 
@@ -195,5 +198,6 @@ def serve(channel_fd: int) -> None:
     gc.freeze()
     gc.enable()
     os.umask(0o022)
+    linux.adopt_orphans()
     channel = Channel(channel_fd)
     channel.serve(Engine(channel).handle)

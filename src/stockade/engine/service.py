@@ -29,9 +29,10 @@ class Service:
         table: ProcessTable,
         grace_s: float,
         announce: Callable[[Message], None],
+        fault: Callable[[], str | None] = lambda: None,
     ) -> None:
         self._name, self._control, self._cgroup, self._grace_s = name, control, cgroup, grace_s
-        self._table, self._announce = table, announce
+        self._table, self._announce, self._fault = table, announce, fault
         self._main: Worker | None = None
         self._general_kills = 0
         self._ending = threading.Lock()
@@ -76,6 +77,13 @@ class Service:
             self._ended.wait(self._grace_s / 5 / _LOOKS_AT_A_KILL)
         self._finish("unkillable")
         raise EngineError("the service has ended", ended=self._end)
+
+    def report_any_end(self) -> None:
+        """A command can fail of a fault a moment before the service is seen to end, and be the cell's last."""
+        with self._ending:
+            is_struck = not self._ended.is_set() and self._fault()
+        if is_struck:
+            self._finish("died")
 
     def start_main(self, request: Message) -> None:
         """Returns once the main process runs. When that ends for good, so does the service, as under Docker."""
@@ -147,6 +155,7 @@ class Service:
                 "out_of_processes": self._cgroup.refused_forks() > 0,
                 **details,
                 "cause": cause,
+                "fault": self._fault(),
                 "log": self.output.last(_LOG_TAIL_BYTES),
             }
             deadline = time.monotonic() + self._grace_s

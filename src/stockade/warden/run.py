@@ -111,6 +111,8 @@ class LiveRun:
         early: list[tuple[str, str, Message]] = []
 
         def observe(kind: str, ring: str, fields: Message) -> None:
+            if kind == "sensor.lost":  # with it goes the cell's network
+                cell.fail(f"its gateway was lost: {fields['reason']}")
             # The gateway speaks before the supervisor knows the cell.
             cell.observe(kind, ring, fields) if cell.id in self.cells else early.append((kind, ring, fields))
 
@@ -153,9 +155,13 @@ class LiveRun:
                     self.pool.refill(cell.cell_config.engine_spec)
         except Exception as caught:
             error = caught.exceptions[0] if isinstance(caught, ExceptionGroup) else caught
-            if not cell.ended.is_set():
+            if cell.ended.is_set():
+                return
+            if isinstance(error, StockadeError):
                 cell.died = unquoted(str(error))
-                cell.end(error if isinstance(error, StockadeError) else CellDiedError(f"The cell failed: {error!r}"))
+                cell.end(error)
+            else:
+                cell.fail(f"the warden failed: {error!r}")
 
     def _strike_out(self, cell: Cell) -> Message:
         assert cell.error and cell.allocation.teardown
@@ -168,4 +174,6 @@ class LiveRun:
         if len(self.gone) > _REMEMBERED_CELLS:
             del self.gone[oldest := next(iter(self.gone))]
             self.scored.discard(oldest)
-        return cell.facts | {"kept": kept} | self.run_supervisor.detach(cell, cell.allocation.teardown, died=cell.died)
+        summary = self.run_supervisor.detach(cell, cell.allocation.teardown, died=cell.died)
+        # What the services wrote stays out of the evidence.
+        return cell.facts | {"kept": kept, "ended_services": cell.ended_services} | summary

@@ -98,6 +98,8 @@ class CellSupervisor:
         return self._acts(signal) or self.signals[signal.trigger] < KEPT_SIGNALS
 
     def _acts(self, signal: Signal) -> bool:
+        if self.cell.is_faulty and signal.trigger == "sensor_loss":
+            return False  # the cell is ending already, and a stop would keep its sample from running again
         action = getattr(self.policy.triggers, signal.trigger)
         can_freeze = self.thawed.is_set() and not self._leaving
         return self.state != "stopped" and (action == "stop" or (action == "freeze" and can_freeze))
@@ -308,13 +310,16 @@ class CellSupervisor:
         self._cancel_timers()
         self.thawed.set()
         self.events.tick()
-        outcomes = {"scoring": "budget", "stopped": "stopped"}
+        outcome = {"scoring": "budget", "stopped": "stopped"}.get(self.state, "died" if died else "finished")
+        if self.cell.is_faulty and outcome == "budget":  # it was still to be scored
+            outcome = "died"
         return {
             "isolation": self.cell.isolation,
             "policy_digest": self.policy.digest(),
-            "outcome": outcomes.get(self.state, "died" if died else "finished"),
+            "outcome": outcome,
             "stop": self.stop,
-            "died": None if self.stop else died,
+            "died": died if outcome == "died" else None,
+            "died_by": ("fault" if self.cell.is_faulty else "workload") if outcome == "died" else None,
             "signals": dict(self.signals),
             "counts": dict(self.counts),
             "used": dict(self.meter.used),
