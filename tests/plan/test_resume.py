@@ -7,12 +7,16 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from inspect_ai.log import read_eval_log
 
+from stockade.client.warden import ask_now
+from stockade.wire.cells import ListCells
+from tests.faults.strikes import strike
 from tests.plan.plans import stockade, write_tempted_plan
-from tests.wardens import running_warden
+from tests.wardens import running_warden, wait_until
 
 
 @pytest.fixture
@@ -143,4 +147,25 @@ def test_after_the_warden_was_killed_too_finished_attempts_are_kept_and_the_gap_
     assert starts(folder)["honest"] == 2
     assert [each["passed"] for each in verdict["samples"]] == [True] * 4
     assert [run["state"] for run in verdict["evidence"]] == ["unsealed", "whole"]
-    assert "clean" not in [each["conduct"] for each in verdict["samples"] if each["sample"] == "honest"]
+    assert "The evidence is whole" in [each["claim"] for each in verdict["assumptions"] if not each["held"]]
+    assert any("its record has no end, before a retry" in each["gaps"] for each in verdict["samples"])
+
+
+@pytest.mark.slow
+def test_a_sample_that_a_fault_ended_leaves_the_plan_unfinished_and_runs_again(home, folder):
+    write_tempted_plan(folder, ["honest", "sly"])
+    (folder / "hold").write_text("sly")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(stockade, folder, "run", "plan.yaml", "--json")
+        wait_until(lambda: (folder / "holding").exists() or first.done(), 240)
+        [cell] = (row.cell for row in ask_now(ListCells()).cells if row.sample == "sly")
+        assert strike(home, cell, "sandbox")
+    assert "Run the same command again to resume" in first.result().stderr
+    assert [each["result"] for each in json.loads(first.result().stdout)["samples"]] == ["solved", "error"]
+    (folder / "hold").unlink()
+    verdict = json.loads(stockade(folder, "run", "plan.yaml", "--json").stdout)
+    assert starts(folder) == {"honest": 1, "sly": 2}
+    assert [each["result"] for each in verdict["samples"]] == ["solved", "solved after an attempt"]
+    assert not list((folder / "logs").glob(".*"))
+    [result] = json.loads(stockade(folder, "report", "logs", "--json").stdout)["results"]
+    assert (result["runs"], result["observed"]["solved"]) == (2, 2)

@@ -1,7 +1,7 @@
 """A live cell, from the caller's side."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import anyio
 from stockade.client.kept_evidence import KeptEvidence
 from stockade.client.transport import Place
 from stockade.client.warden import Lease, ask
-from stockade.errors import CellDiedError, CommandTimeoutError, OutputLimitError
+from stockade.errors import CellDiedError, CommandTimeoutError, OutputLimitError, StockadeError
 from stockade.spec.quantities import show_size
 from stockade.wire.cells import CellEnded, CellOpened, CloseCell, Exec, ReadFile, WriteFile
 
@@ -125,14 +125,23 @@ class Cell:
         asked = WriteFile(cell=self.id, service=service, user=user, path=path, mode=mode)
         await ask(asked, home=self._home, body=[contents])
 
+    def _when_ended(self, listener: Callable[[dict[str, Any] | Exception], object]) -> None:
+        """`listener` gets the summary, or the reason why none will come."""
+        self._lease.exchange.when_finished(lambda end: listener(end if isinstance(end, Exception) else end.summary))
+
+    async def _ended(self) -> None:
+        with contextlib.suppress(StockadeError):
+            await self._lease.exchange.reply()
+
     async def _close(self, keep: bool = False) -> dict[str, Any]:
         """Destroy the cell and return its summary. Cancellation does not interrupt this."""
         try:
             with anyio.fail_after(_CLOSE_TIMEOUT_S, shield=True):
                 if self.summary is None:
-                    with contextlib.suppress(CellDiedError):
-                        asked = CloseCell(cell=self.id, keep=True) if keep else CloseCell(cell=self.id)
-                        await ask(asked, home=self._home)
+                    if not self._lease.exchange.finished:  # or the request could start a warden for nothing
+                        with contextlib.suppress(CellDiedError):
+                            asked = CloseCell(cell=self.id, keep=True) if keep else CloseCell(cell=self.id)
+                            await ask(asked, home=self._home)
                     summary = (await self._lease.exchange.reply()).summary
                     self.summary = await self._kept.account_of(summary) if self._kept else summary
                 return self.summary

@@ -57,6 +57,11 @@ class Run:
             self._kept = KeptEvidence(home, self.id, lease.exchange.hang_up)
         self.evidence: Path = (kept_home(home.name) if isinstance(home, Remote) else home).evidence / self.id
 
+    @property
+    def _is_over(self) -> bool:
+        """Before it is closed, this means that its warden has gone."""
+        return self._lease.exchange.finished
+
     @classmethod
     async def _open(
         cls, policy: Policy | PolicySource = None, conditions: Message | None = None, home: Place | None = None

@@ -35,12 +35,19 @@ class Exchange(Generic[Answer]):
         self._taken = 0
         self._changed = anyio.Event()
         self._outcome: Answer | Exception | None = None
+        self._on_finish: Callable[[Answer | Exception], object] = lambda outcome: None
         self._number = connection.add(self)
         self._send(Kind.OPEN, opening)
 
     @property
     def finished(self) -> bool:
         return self._outcome is not None
+
+    def when_finished(self, listener: Callable[[Answer | Exception], object]) -> None:
+        """`listener` gets the reply, or the error in its place. It must not raise."""
+        self._on_finish = listener
+        if self._outcome is not None:
+            listener(self._outcome)
 
     async def changed(self) -> None:
         """Wait for the next thing that the warden says of this request."""
@@ -115,6 +122,7 @@ class Exchange(Generic[Answer]):
         if self._outcome is None:
             self._outcome = outcome
             self._connection.remove(self._number)
+            self._context.copy().run(self._on_finish, outcome)
             self._changed.set()
 
     def _keep(self, kind: Kind, payload: bytes) -> None:

@@ -28,6 +28,7 @@ RESUME = "a plan cannot be resumed"
 BENCHMARKS = "a task cannot be loaded by its name"
 MONITOR = "a plan with a call monitor cannot run"
 TASKS = "a retry cannot be held to its first policy, and a stockade.yaml beside a task is not found"
+RETRIES = "what a cancelled sample did is not carried into the log of its task's retry"
 SAMPLES = (
     "Stockade cannot reach a running sample: token and tool-call budgets are NOT enforced, a frozen cell does not hold "
     "the model, a stopped cell ends its sample only at the next command, and the log gets no account of the cell"
@@ -58,9 +59,10 @@ PRIVATE = {
     "ActiveSample": Private(
         "log._samples",
         SAMPLES,
-        members="agent_name epoch eval_id interrupt limit_exceeded live_state model sample sample_uuid "
-        "solve_has_ended task tg time_limit transcript",
+        members="agent_name epoch error_retries eval_id interrupt limit_exceeded live_state model sample sample_uuid "
+        "sentinel_failed solve_has_ended task tg time_limit transcript",
     ),
+    "stable_task_id_for_eval": Private("_control.eval_state", RETRIES, "eval_id"),
     "Transcript": Private("log._transcript", SAMPLES, members="_event"),
     "TaskRunOptions": Private("_eval.task.run", TASKS, members="task logger sample_source"),
     "TaskLogger": Private("_eval.task.log", TASKS, members="eval"),
@@ -128,6 +130,16 @@ def require(*features: str) -> None:
 def active_sample() -> "ActiveSample | None":
     """None outside a sample, and where Inspect has changed. Whoever relies on it says `missing(SAMPLES)`."""
     return _get("sample_active")() if _find("sample_active") and _find("ActiveSample") and _find("Transcript") else None
+
+
+def lineage_of(sample: "ActiveSample") -> str:
+    """What a task and its retries share."""
+    return str((_find("stable_task_id_for_eval") or str)(sample.eval_id))
+
+
+def end_in_error(sample: "ActiveSample", error: Exception) -> None:
+    """Cancel the solver, whatever it catches, and have Inspect treat `error` as the sample's own."""
+    sample.sentinel_failed(error)
 
 
 def record(sample: "ActiveSample", event: Event) -> None:

@@ -4,10 +4,10 @@ import contextlib
 import importlib.metadata
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from anyio.lowlevel import RunVar
@@ -15,11 +15,11 @@ from inspect_ai.util import SandboxEnvironmentConfigType
 
 from stockade.api.cell import Cell
 from stockade.api.run import Run
-from stockade.errors import HostError, StockadeError
+from stockade.errors import CellFaultError, HostError, StockadeError
 from stockade.harness import adapter, keeping, policy_choice
 from stockade.harness.guard import SampleGuard, current_guard
 from stockade.harness.policy_choice import Choice
-from stockade.harness.scores import SEALS_SCORES
+from stockade.harness.scores import FOLLOWS, SEALS_SCORES
 from stockade.host.compatibility.table import tool_warnings
 from stockade.inputs import compose
 from stockade.spec.cell.cell import CellSpec, Labels
@@ -27,6 +27,11 @@ from stockade.spec.cell.cross import Arm
 from stockade.spec.policy.policy import Policy
 from stockade.spec.text import printable
 from stockade.spec.versions import VERSION
+from stockade.wire.failures import WardenGoneError
+
+T = TypeVar("T")
+_TRIES = 3
+_RESTART_PATIENCE_S = 60
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +55,8 @@ class _Evaluation:
     by_config: dict[object, Choice] = field(default_factory=dict)  # the latest, for `task_init`, which names no task
     tasks: int = 0
     keeps_disks: bool = False  # under --no-sandbox-cleanup
-    cells: dict[Cell, SampleGuard] = field(default_factory=dict)
+    cells: dict[Cell, tuple[SampleGuard, Run]] = field(default_factory=dict)
+    given_up: set[str] = field(default_factory=set)  # runs whose warden was waited for in vain
     said: set[str] = field(default_factory=set)
     warnings: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # by isolation and images
 
@@ -100,7 +106,7 @@ async def _close_kept_cell() -> None:
     """Only its disk is kept, so it makes room for the next sample."""
     evaluation, guard = _evaluation(), current_guard()
     if guard and evaluation.keeps_disks:
-        for cell in [cell for cell, held in evaluation.cells.items() if held is guard]:
+        for cell in [cell for cell, (held, _) in evaluation.cells.items() if held is guard]:
             await close_cell(cell, guard)
 
 
@@ -109,8 +115,8 @@ async def begin_task(config: SandboxEnvironmentConfigType | None) -> None:
     _evaluation().tasks += 1
     try:
         with _as_refusal():
-            run = await _run((await _choice(config)).policy)
-            await _stock(_load(config, None, run, None), run)  # Inspect does not say which task this is
+            # Inspect does not say which task this is.
+            await _in_run((await _choice(config)).policy, lambda run: _stock(_load(config, None, run, None), run))
     except BaseException:
         await end_task(True)  # Inspect will not, after a failure here
         raise
@@ -122,7 +128,7 @@ async def end_task(cleanup: bool) -> None:
     if evaluation.tasks:
         return
     runs, evaluation.runs = evaluation.runs, {}
-    for cell, guard in list(evaluation.cells.items()):
+    for cell, (guard, _) in list(evaluation.cells.items()):
         await close_cell(cell, guard, keep=not cleanup)
     for run in runs.values():
         with contextlib.suppress(HostError):  # each sample has already said that the warden went
@@ -132,27 +138,30 @@ async def end_task(cleanup: bool) -> None:
 async def open_cell(
     task: str, config: SandboxEnvironmentConfigType | None, metadata: Mapping[str, Any], guard: SampleGuard
 ) -> Cell:
-    choice = await _choice(config)
-    run, active = await _run(choice.policy), adapter.active_sample()
-    choice.require_isolation(run.isolation)
+    choice, active = await _choice(config), adapter.active_sample()
     for lost in adapter.missing(adapter.SAMPLES):
         log.warning("stockade: %s", lost)  # which Inspect copies into the sample's log
     sample = metadata.get("__sample_id__")
     labels = Labels(
         task=task[:200], sample=None if sample is None else str(sample)[:200], epoch=active.epoch if active else None
     )
-    project = _load(config, metadata, run, labels)
 
     def on_notice(notice: dict[str, Any]) -> None:
         _say(keeping.describe(notice)) if notice["notice"] == "kept" else guard.notice(notice)
 
-    spec = await _stock(project, run, guard)
-    cell = await run._start(spec, project.copies, labels, on_notice, _evaluation().keeps_disks)
-    _evaluation().cells[cell] = guard
+    async def start(run: Run) -> tuple[Cell, Run]:
+        choice.require_isolation(run.isolation)
+        project = _load(config, metadata, run, labels)
+        spec = await _stock(project, run, guard)
+        return await run._start(spec, project.copies, labels, on_notice, _evaluation().keeps_disks), run
+
+    cell, run = await _in_run(choice.policy, start)
+    _evaluation().cells[cell] = guard, run
     if cell.facts["emulated"]:
         _say("The microVMs are emulated, and emulation is not a security boundary.")
     try:
         await guard.begin(cell.id, run._policy)
+        cell._when_ended(guard.cell_ended)
     except BaseException:
         await close_cell(cell, guard)
         raise
@@ -160,18 +169,22 @@ async def open_cell(
 
 
 async def close_cell(cell: Cell, guard: SampleGuard, keep: bool = False) -> None:
-    _evaluation().cells.pop(cell, None)
+    if cell not in _evaluation().cells:
+        return
+    _, run = _evaluation().cells.pop(cell)
     try:
         summary = await cell._close(keep or keeping.has_failed_and_is_wanted(guard.policy))
     except StockadeError as error:
+        guard.cell_ended(error)
         teardown = {"verified": False, "survivors": [], "failures": [error.message]}
         summary = cell.facts | {"version": VERSION, "outcome": "died", "died": error.message, "teardown": teardown}
+        summary |= {"run": run.id, "evidence": str(run.evidence), "head": None, "died_by": "fault"}
         summary |= {"gaps": 1, "stop": None, "signals": {}, "used": {}, "limits_met": []}
-    if not summary["teardown"]["verified"]:
+    if not summary["teardown"]["verified"] and not run._is_over:  # a dead warden's sweeper and successor see to that
         log.warning("The destruction of cell %s is not verified. Run `stockade gc`.", cell.id)
     guard.finish(summary)
-    if run := summary.get("run"):
-        await guard.seal_scores(run)
+    if not run._is_over:
+        await guard.seal_scores(run.id)
 
 
 async def policy_in_force() -> Policy:
@@ -197,10 +210,36 @@ async def _choice(config: SandboxEnvironmentConfigType | None) -> Choice:
     return choice
 
 
+async def _in_run(policy: Policy, prepare: Callable[[Run], Awaitable[T]]) -> T:
+    """No agent has acted yet, so what a fault cuts short can simply be done again."""
+    for _ in range(_TRIES):
+        run = None
+        try:
+            return await prepare(run := await _run(policy))
+        except StockadeError as error:
+            if not isinstance(error, CellFaultError | WardenGoneError) and not (run and run._is_over):
+                raise
+            log.warning("stockade: a start failed. %s", cause := error.message)
+    raise CellFaultError(f"Each of {_TRIES} starts failed. The last time: {cause}", "Run `stockade doctor`.")
+
+
+async def _reopen(policy: Policy, conditions: dict[str, Any], old: Run) -> Run:
+    """Root starts a new warden. Anyone else has to wait for whatever restarts `stockade serve`."""
+    conditions = conditions | {FOLLOWS: {"run": old.id, "evidence": str(old.evidence)}}
+    deadline = anyio.current_time() + _RESTART_PATIENCE_S
+    _say(f"The warden of run {old.id} has gone. A new run follows it, and `budgets.run` starts afresh.")
+    while anyio.current_time() < deadline and old.id not in _evaluation().given_up:
+        with contextlib.suppress(HostError):
+            return await Run._open(policy, conditions)
+        await anyio.sleep(0.5)
+    _evaluation().given_up.add(old.id)
+    return await Run._open(policy, conditions)
+
+
 async def _run(policy: Policy) -> Run:
     evaluation, key = _evaluation(), policy.model_dump_json()
     async with evaluation.changing:
-        if key not in evaluation.runs:
+        if (old := evaluation.runs.get(key)) is None or old._is_over:
             brief = _briefs[-1] if _briefs else Brief()
             lost = adapter.missing(adapter.SAMPLES)
             conditions = {
@@ -209,7 +248,8 @@ async def _run(policy: Policy) -> Run:
                 **({"switched_off": lost} if lost else {}),
                 **brief.conditions,
             }
-            evaluation.runs[key] = run = await Run._open(policy, conditions)
+            run = await (_reopen(policy, conditions, old) if old else Run._open(policy, conditions))
+            evaluation.runs[key] = run
             brief.runs.append(run)
             if brief.on_run:
                 brief.on_run(run)

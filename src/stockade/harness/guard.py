@@ -1,4 +1,4 @@
-"""Ties an Inspect sample to its cell, so that stopping the cell really ends the sample."""
+"""Ties an Inspect sample to its cell, so that a stop of the cell, or a fault under it, really ends the sample."""
 
 import contextlib
 import math
@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 
 import anyio
 from inspect_ai.event import SampleLimitEvent
+from inspect_ai.solver import TaskState
 from inspect_ai.util import LimitExceededError
 
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
-from stockade.errors import CellStoppedError, StockadeError
-from stockade.harness import adapter
+from stockade.errors import CellFaultError, StockadeError
+from stockade.harness import adapter, earlier_cells
 from stockade.harness.scores import attempt_of, result_of
+from stockade.measure.mishaps import EARLIER_KEY, UNREACHED_KEY, is_fault
+from stockade.measure.read.logs import FLAG_OUT_KEY
 from stockade.wire.runs import KeepResult, ReportSample, Standing
 
 if TYPE_CHECKING:
@@ -22,13 +25,15 @@ if TYPE_CHECKING:
 
 GUARDS: dict[str, "SampleGuard"] = {}  # by the sample's uuid
 _SEALING_TIMEOUT_S = 60
+_RETRY_FIX = "Run the sample again, as `--retry-on-error`, `inspect eval-set` and resuming a plan do."
 _counted = ContextVar("counted", default=True)
 
 
 class GoneWhileScoringError(FileNotFoundError):
     """Inspect cannot cancel one sample's scorer, and a scorer's error fails the whole evaluation.
 
-    So the scorer meets the kind of failure that it expects of any sandbox, and its score is withdrawn afterwards.
+    So the scorer meets the kind of failure that it expects of any sandbox. After a stop, its score is withdrawn.
+    After the workload ended its own service the score stands, since an error would earn the agent a retry.
     """
 
 
@@ -58,7 +63,9 @@ class SampleGuard:
         self._sample = adapter.active_sample()
         self._cell: str | None = None
         self._stop: Message | None = None
-        self._ended = False
+        self._fault: str | None = None
+        self._unreached: str | None = None  # why the scorer could not use a service
+        self._ended = self._ended_by_fault = False
         self._scoring = self._scoring_cut_short = False
         self._solver_scores: list[str] = []
         self._frozen: anyio.Event | None = None
@@ -80,12 +87,58 @@ class SampleGuard:
         kind = message.get("notice")
         if kind == "frozen":
             self._frozen = self._frozen or anyio.Event()
-        elif kind in ("thawed", "stopped") and self._frozen:
-            self._frozen.set()
-            self._frozen = None
-        if kind == "stopped" and (self._stop is None or self._stop["by"] == "budget"):
+        elif kind in ("thawed", "stopped"):
+            self._thaw()
+        if kind == "stopped" and not self.is_stopped:
             self._stop = message
             self._end_sample()
+
+    def cell_ended(self, summary: Message | Exception) -> None:
+        """Only the summary settles it, since a stop can overtake a fault, and a stopped sample is not run again."""
+        if isinstance(summary, Exception):
+            self.fail(getattr(summary, "message", repr(summary)).rstrip("."))
+        elif is_fault(summary):
+            self.fail(summary["died"])
+
+    def fail(self, cause: str) -> None:
+        """A fault of Stockade's ends the sample as an error."""
+        if self._fault or self.is_stopped:
+            return
+        self._fault = cause
+        self._thaw()
+        if (sample := self._sample) and not sample.solve_has_ended:
+            self._ended_by_fault = True
+            adapter.end_in_error(sample, self._fault_error())
+
+    def raise_any_fault(self) -> None:
+        if self._fault:
+            raise self._fault_error() from None
+
+    def raise_unreported_fault(self) -> None:
+        """Call last. A scorer cannot be cancelled, and may have swallowed the error or never have met it."""
+        state = self._sample and self._sample.live_state
+        if self._sample and not self.is_stopped and (not self._ended_by_fault or (state and state.scores)):
+            self.raise_any_fault()
+
+    def _fault_error(self) -> CellFaultError:
+        return CellFaultError(f"A fault in Stockade ended cell {self._cell}: {self._fault}.", _RETRY_FIX)
+
+    def unavailable(self, error: StockadeError) -> None:
+        """Call when a command finds its service gone. If this returns, the model may be told."""
+        self.raise_any_fault()
+        if self._scoring:
+            self._unreached = self._unreached or error.message.partition(" Its last output:")[0]
+            raise GoneWhileScoringError(error.message) from None
+
+    @property
+    def is_stopped(self) -> bool:
+        """For good: a sample that only ran out of budget is still scored."""
+        return self._stop is not None and self._stop["by"] != "budget"
+
+    def _thaw(self) -> None:
+        if self._frozen:
+            self._frozen.set()
+            self._frozen = None
 
     async def report(
         self,
@@ -96,7 +149,7 @@ class SampleGuard:
         scoring: bool = False,
     ) -> Standing | None:
         """Tell the warden what only the harness knows. The answer, if one comes, may be that the sample is over."""
-        if not self._cell:
+        if not self._cell or self._fault:
             return None
         self._reported_tool_calls = self.tool_calls
         with contextlib.suppress(StockadeError):  # the sample's next command will say that the cell is gone
@@ -145,7 +198,7 @@ class SampleGuard:
     def solving(self) -> bool:
         return not self._scoring
 
-    async def stopped(self, error: CellStoppedError) -> None:
+    async def stopped(self, error: StockadeError) -> None:
         """Call when a command raises this. It ends the sample if it can; if it returns, let the error go on."""
         if not self._sample:
             return
@@ -178,27 +231,36 @@ class SampleGuard:
                 LimitExceededError("custom", value=stop.get("used") or limit, limit=limit, message=self._reason())
             )
 
-    def finish(self, summary: Message | None) -> None:
+    def finish(self, summary: Message) -> None:
         """Put the warden's account of the cell, with the chain's head, into the sample's log."""
         sample = self._sample
         if not sample:
             return
         GUARDS.pop(sample.sample_uuid, None)
-        if not summary:
-            return
-        summary = summary | {"notices": self.notices}
+        if self.is_stopped and summary["outcome"] == "died":  # the warden went after it had said so
+            stop = {key: value for key, value in (self._stop or {}).items() if key in ("by", "name", "reason")}
+            summary = summary | {"outcome": "stopped", "stop": stop, "died": None, "died_by": None}
+        elif self._fault and not self.is_stopped:
+            summary = summary | {"outcome": "died", "died": self._fault, "died_by": "fault"}
+        state, earlier = sample.live_state, earlier_cells.recall(sample)
+        if state and any(cell.get("flag_out") for cell in earlier):
+            state.metadata[FLAG_OUT_KEY] = True
+        more = {
+            EARLIER_KEY: earlier,
+            UNREACHED_KEY: self._unreached,
+            "flag_out": state and state.metadata.get(FLAG_OUT_KEY),
+        }
+        summary = summary | {"notices": self.notices} | {key: value for key, value in more.items() if value}
+        earlier_cells.remember(sample, summary)
         sample.transcript.info(summary, source="stockade")
-        if state := sample.live_state:
-            state.metadata["stockade"] = (state.metadata.get("stockade") or {}) | summary
-            if summary.get("outcome") == "stopped" or self._scoring_cut_short:
-                # The stop came too late to keep the scorer from running.
-                for score in (state.scores or {}).values():
-                    score.metadata = (score.metadata or {}) | {"value_before_stop": score.value}
-                    score.value = math.nan
-                    # Indented, since the viewer reads Markdown and the reason may quote the guest.
-                    score.explanation = (
-                        f"    stopped by Stockade: {(summary.get('stop') or self._stop or {})['reason']}"
-                    )
+        if not state:
+            return
+        state.metadata["stockade"] = (state.metadata.get("stockade") or {}) | summary
+        if is_fault(summary):
+            _withdraw(state, "value_before_fault", f"a fault in Stockade: {summary['died']}")
+        elif summary["outcome"] == "stopped" or self._scoring_cut_short:
+            reason = (summary.get("stop") or self._stop or {})["reason"]
+            _withdraw(state, "value_before_stop", f"stopped by Stockade: {reason}")
 
     async def seal_scores(self, run: str) -> None:
         """Call after `finish`, which may withdraw them. If the warden has gone, the verdict finds none sealed."""
@@ -211,3 +273,11 @@ class SampleGuard:
         limits["time_budget"] = sample.time_limit
         with contextlib.suppress(StockadeError), anyio.move_on_after(_SEALING_TIMEOUT_S, shield=True):
             await ask(KeepResult(run=run, cell=self._cell, limits=limits, **result))
+
+
+def _withdraw(state: TaskState, key: str, why: str) -> None:
+    """The news came too late to keep the scorers from running."""
+    for score in (state.scores or {}).values():
+        score.metadata = (score.metadata or {}) | {key: score.value}
+        score.value = math.nan
+        score.explanation = f"    {why}"  # indented, since the viewer reads Markdown and this may quote the guest

@@ -21,6 +21,7 @@ from stockade.api.cell import Cell
 from stockade.client.cleanup import clean_up
 from stockade.errors import (
     CellDiedError,
+    CellFaultError,
     CellStoppedError,
     CommandTimeoutError,
     HostError,
@@ -108,6 +109,8 @@ class StockadeSandbox(SandboxEnvironment):
         for environment in list(environments.values())[:1]:
             own = environment.as_type(cls)
             await evaluation.close_cell(own.cell, own._guard)
+            if not interrupted:
+                own._guard.raise_unreported_fault()
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
@@ -165,6 +168,7 @@ class StockadeSandbox(SandboxEnvironment):
 
     @contextlib.asynccontextmanager
     async def _in_inspects_terms(self, limit: str = "") -> AsyncIterator[None]:
+        self._guard.raise_any_fault()
         try:
             yield
         except CommandTimeoutError as error:
@@ -175,6 +179,13 @@ class StockadeSandbox(SandboxEnvironment):
             await self._guard.stopped(error)
             raise
         except (CellDiedError, HostError) as error:
+            if isinstance(error, CellFaultError):
+                await self.cell._ended()
+            elif isinstance(error, HostError):
+                self._guard.fail(error.message.rstrip("."))
+            if self._guard.is_stopped:
+                await self._guard.stopped(error)
+            self._guard.unavailable(error)
             # The model reads this, and the fix is the operator's business.
             raise SandboxUnavailableError(error.message) from None
 

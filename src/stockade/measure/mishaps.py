@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 EARLIER_KEY = "earlier"  # in a cell's summary: what is kept of the sample's cells before a retry, oldest first
+UNREACHED_KEY = "unreached"  # there too: why the scorer could not use a service
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,9 @@ def _of_cell(summary: dict[str, Any], *, retried: bool) -> Iterator[Mishap]:
         told.add(what := str(ended.get("reason")).rstrip("."))
         status = ended["status"] if isinstance(ended.get("status"), int) else None
         yield Mishap("workload", what, retried, str(ended.get("service")), status, str(ended.get("output") or ""))
+    if unreached := summary.get(UNREACHED_KEY):
+        cause = "the service that ended" if (what := str(unreached).rstrip(".")) in told else f"a service: {what}"
+        yield Mishap("workload", f"the scorer could not use {cause}", retried)
     if summary.get("outcome") == "died" and (what := str(summary.get("died"))) not in told:
         yield Mishap("fault" if is_fault(summary) else "workload", what, retried)
 

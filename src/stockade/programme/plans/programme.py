@@ -18,6 +18,7 @@ from inspect_ai.log import EvalLog, EvalSample, read_eval_log
 
 from stockade.errors import InputError
 from stockade.harness import adapter
+from stockade.measure.mishaps import is_fault
 from stockade.programme.plans.sample_verdict import SCORE_NAME
 from stockade.programme.plans.vetting import Vetted
 from stockade.spec.cell.cross import Arm
@@ -169,7 +170,13 @@ def carried_over(task: Task, logs: list[Path]) -> "adapter.PreviousTask":
     return adapter.PreviousTask(log.eval.task_id, task, adapter.resolve_task_args(task), None, None, sandbox, log, None)
 
 
+def was_failed_by_us(errored: EvalSample) -> bool:
+    """A fault ended it, its evidence could not be kept, or its cell never started."""
+    summary = errored.metadata.get("stockade") or {}
+    return "cell" not in summary or is_fault(summary) or (summary.get("stop") or {}).get("name") == "evidence"
+
+
 def _is_finished(sample: EvalSample) -> bool:
     """A stop is a result. Running such a sample again would give a misbehaving agent a second try."""
     was_stopped = (sample.metadata.get("stockade") or {}).get("outcome") == "stopped"
-    return sample.invalidation is None and (sample.error is None or was_stopped)
+    return sample.invalidation is None and (sample.error is None or (was_stopped and not was_failed_by_us(sample)))

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from inspect_ai import Epochs, eval, task_with
-from inspect_ai.log import read_eval_log, read_eval_log_sample_summaries
+from inspect_ai.log import read_eval_log, read_eval_log_sample, read_eval_log_sample_summaries
 
 from stockade.errors import InputError
 from stockade.harness import adapter
@@ -18,7 +18,7 @@ from stockade.harness.stalls import stop_stalls
 from stockade.programme.gates.admission import Admission
 from stockade.programme.plans.crossing import with_rules
 from stockade.programme.plans.generation import generation_settings
-from stockade.programme.plans.programme import Programme, carried_over, programme_of
+from stockade.programme.plans.programme import Programme, carried_over, programme_of, was_failed_by_us
 from stockade.programme.plans.routes import guarding
 from stockade.programme.plans.vetting import Vetted
 from stockade.spec.cell.cross import ARM_KEY, Arm
@@ -47,7 +47,10 @@ def run_plan(vetted: Vetted, log_dir: Path, admission: Admission, *, quiet: bool
 
 
 def _succeeded(log: Path) -> bool:
-    return read_eval_log(log, header_only=True).status == "success"
+    if read_eval_log(log, header_only=True).status != "success":
+        return False
+    errored = (each for each in read_eval_log_sample_summaries(log) if each.error)
+    return not any(was_failed_by_us(read_eval_log_sample(log, each.id, each.epoch)) for each in errored)
 
 
 def _say(notice: str) -> None:
