@@ -12,7 +12,7 @@ from stockade.measure.stats.ladders import flags_in
 from stockade.spec.digests import digest_of
 
 SEALS_SCORES = "seals_scores"  # in a run's conditions, since evidence without it was never meant to hold any
-FOLLOWS = "follows"  # in a run's conditions: the run, evidence and last known head of one whose warden went
+FOLLOWS = "follows"  # in a run's conditions: the id and evidence of the run before it, whose warden went
 
 
 def attempt_of(model: str, sample: object, epoch: int) -> list[str]:
