@@ -27,6 +27,7 @@ OF_A_CELL = {
     "dialler": ("dialler", "python"),
     "dialler's jail": ("dialler", "bwrap"),
     "QEMU": ("monitor", "qemu"),
+    "QEMU's jail": ("monitor", "bwrap"),
 }
 
 
@@ -53,7 +54,7 @@ def warden_of(home):
 
 
 def find(home, cell, victim):
-    if victim == "warden":
+    if victim.startswith("warden"):
         return warden_of(home)
     if victim == "sweeper":
         children = _read(warden := warden_of(home), f"task/{warden}/children").split()
@@ -77,7 +78,9 @@ def kill(pid, how=signal.SIGKILL):
 
 
 def strike(home, cell, victim, how=signal.SIGKILL):
-    return kill(find(home, cell, victim), how)
+    if victim == "warden and sweeper":
+        strike(home, cell, "sweeper")
+    return kill(find(home, cell, victim), signal.SIGTERM if victim == "warden, politely" else how)
 
 
 @contextlib.contextmanager
