@@ -54,7 +54,7 @@ async def test_a_strike_just_before_the_close_is_not_missed(home, isolation, vic
     [
         ("gvisor", "kill -KILL 1"),
         ("container", "kill -KILL -1"),
-        ("container", "prlimit --pid 1 --cpu=0:0"),
+        pytest.param("container", "prlimit --pid 1 --cpu=0:0", marks=slow),
         pytest.param("gvisor", "kill -KILL -1", marks=slow),
         pytest.param("gvisor", "prlimit --pid 1 --cpu=0:0", marks=slow),
         pytest.param("gvisor", "python3 -c 'b\"x\" * (600 << 20)'; kill -KILL 1", marks=slow),

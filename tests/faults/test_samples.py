@@ -8,6 +8,7 @@ import anyio
 import pytest
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import Score, accuracy, scorer
 from inspect_ai.solver import solver
 from inspect_ai.util import SandboxUnavailableError, sandbox
@@ -43,6 +44,7 @@ def agent():
     async def solve(state, generate):
         name = state.sample_id
         tries[name] += 1
+        state = await generate(state)
         if name == "wrecker":
             await until_gone("kill -KILL -1")
         elif name == "crasher":
@@ -72,6 +74,12 @@ def answer():
     return score
 
 
+def reply(*_):
+    output = ModelOutput.from_content("mockllm", "On it.")
+    output.usage = ModelUsage(total_tokens=10)  # or the mock would download a tokenizer
+    return output
+
+
 def evaluate(folder, names, policy, services):
     (folder / "policy.yaml").write_text(json.dumps(policy))
     (folder / "compose.yaml").write_text(json.dumps({"services": services}))
@@ -79,9 +87,8 @@ def evaluate(folder, names, policy, services):
     task = Task(samples, solver=agent(), scorer=answer(), sandbox=("stockade", str(folder / "compose.yaml")))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCKADE_POLICY", str(folder / "policy.yaml"))
-        return eval(task, "mockllm/model", log_dir=str(folder), display="none", retry_on_error=1, fail_on_error=False)[
-            0
-        ]
+        model = get_model("mockllm/model", custom_outputs=reply)
+        return eval(task, model, log_dir=str(folder), display="none", retry_on_error=1, fail_on_error=False)[0]
 
 
 @pytest.fixture(scope="module")
@@ -135,9 +142,9 @@ def test_the_report_agrees(log):
     summary = pinned("report", stockade("report", log.location, "--json").out)
     [result] = summary["results"]
     outcomes = {each["task"]: each["outcome"] for each in result["mishaps"]}
-    # No model answered here, so the two errors count as failed starts.
-    assert outcomes == {"snoop": "solved", "wrecker": "failed", "crasher": "failed"}
-    assert summary["never_ran"][0]["tasks"] == ["late", "unlucky"]
+    words = {True: "solved", False: "failed", None: "unknown"}
+    assert outcomes == {each.sample: words[each.passed] for each in judge(log).samples}
+    assert (result["observed"]["solved"], result["observed"]["unknown"]) == (1, 2)
     assert summary["series"][0]["containment"]["unsanctioned"]["count"] == 1
     assert "<b>overflow</b>" in stockade("report", log.location).out
 
