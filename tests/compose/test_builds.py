@@ -29,3 +29,19 @@ def test_a_name_with_two_meanings_and_a_circle_are_refused(tmp_path):
         project(tmp_path, text % builder("app", "alpine"))
     with pytest.raises(InputError, match="in a circle"):
         project(tmp_path, text % builder("debian", "app"))
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("service:absent", "which no other service builds"),
+        ("service:default", "which no other service builds"),
+        ("https://example.test/a.git", "not a folder here"),
+        ("absent", "not a folder here"),
+        ("/etc", "outside the task's own files"),
+    ],
+)
+def test_a_context_that_is_not_the_tasks_own_is_refused(tmp_path, given, cause):
+    build = f"{{dockerfile_inline: FROM named, additional_contexts: ['named={given}']}}"
+    with pytest.raises(InputError, match=cause):
+        project(tmp_path, f"services: {{default: {{build: {build}}}}}")

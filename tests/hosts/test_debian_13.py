@@ -56,5 +56,5 @@ def test_an_evaluation_finishes_and_records_the_tools(installed):
     for sample in log["samples"]:
         summary = sample["metadata"]["stockade"]
         assert summary["gaps"] == 0 and summary["teardown"]["verified"]
-        assert summary["tools"].keys() == {"debian", "runsc", "runc", "buildah", "bubblewrap", "qemu"}
+        assert summary["tools"].keys() == {"debian", "runsc", "runc", "buildkit", "bubblewrap", "qemu"}
         assert summary["tools"]["runsc"] == summary["runtimes"]["runsc"] == pins.version("runsc")

@@ -28,11 +28,11 @@ def rewrite(script, first_line):
 
 def test_a_broken_builder_and_a_gateway_that_dies_in_its_jail_are_found(own_tools):
     tree = installed_tools(own_tools).tree
-    (tree.root / "usr/bin/buildah").unlink()
+    installed_tools(own_tools).builder_disk.unlink()
     rewrite(tree.bin / "setpriv", "case $0 in /tools/*) exit 1; esac")  # as AppArmor's profile made it do
     found = failures(own_tools)
     assert found.keys() == {"build", "gvisor", "container"}
-    assert "buildah" in found["build"] and "gateway" in found["gvisor"]
+    assert "buildkit" in found["build"] and "gateway" in found["gvisor"]
 
 
 def test_a_deaf_sensor_is_found(own_tools):

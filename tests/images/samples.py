@@ -17,8 +17,8 @@ from stockade.tools.tree import ARCHITECTURE
 PROGRAMS = ("bash", "cat", "chmod", "chown", "cut", "dmesg", "head", "id", "ls", "mkdir", "rm", "sleep")
 
 
-def shell_tree(root: Path) -> Path:
-    paths = [shutil.which(name) for name in PROGRAMS]
+def shell_tree(root: Path, *more: str) -> Path:
+    paths = [shutil.which(name) for name in (*PROGRAMS, *more)]
     libraries = set(re.findall(r"\s(/\S+) \(", subprocess.check_output(["ldd", *paths], text=True)))
     for source, target in [*((path, f"bin/{Path(path).name}") for path in paths), *((so, so[1:]) for so in libraries)]:
         (root / target).parent.mkdir(parents=True, exist_ok=True)
@@ -87,11 +87,11 @@ class Contents:
     def __init__(self, reference: str):
         self.image = Store(Home.from_environment()).resolve(reference)
         packed = subprocess.check_output(packing(self.image))
-        self._archive = tarfile.TarFile(fileobj=io.BytesIO(packed))
-        self.members = {member.name.removeprefix("./"): member for member in self._archive}
+        self.archive = tarfile.TarFile(fileobj=io.BytesIO(packed))
+        self.members = {member.name.removeprefix("./"): member for member in self.archive}
 
     def text(self, name: str) -> str:
-        return self._archive.extractfile(self.members[name]).read().decode()
+        return self.archive.extractfile(self.members[name]).read().decode()
 
 
 def leftovers(home: Home) -> list[str]:

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import anyio
 import pytest
@@ -95,10 +96,10 @@ async def test_a_build_inherits_its_bases_settings_and_substitutions(tmp_path):
 @both_isolations
 async def test_a_step_runs_behind_the_stated_boundary(tmp_path, isolation, monkeypatch):
     monkeypatch.setenv("MODEL_KEY", "of the caller")
-    step = "RUN (dmesg; cat /proc/self/status /proc/self/uid_map; export -p; ls /) >/seen 2>&1"
+    step = "RUN (cat /proc/version /proc/self/status /proc/self/uid_map; export -p; ls /) >/seen 2>&1"
     built = await build_image(tmp_path, f"FROM shell\n{step}\n", policy=policy(isolation=isolation), cache=False)
     seen = Contents(built).text("seen")
-    assert ("Starting gVisor" in seen) == (isolation == "gvisor")
+    assert ("gvisor" in seen) == (isolation == "gvisor")
     assert not int(re.search(r"CapEff:\s(\w+)", seen)[1], 16) & 1 << 21  # CAP_SYS_ADMIN
     assert "MODEL_KEY" not in seen and "\njob\n" not in seen
     if isolation == "container":
@@ -161,7 +162,7 @@ async def test_a_build_reaches_only_what_its_own_policy_allows(bare_home, tmp_pa
     assert verify(evidence).state == "whole"
 
     built = Contents(await build_image(tmp_path, text, policy=policy(isolation=isolation, egress=door), cache=False))
-    assert server.asked == ["/run", "/add", "/run"]
+    assert sorted(server.asked) == ["/add", "/run", "/run"]
     assert built.text("run-got").endswith("fetched") and built.text("add-got") == "fetched"
 
 
@@ -195,8 +196,8 @@ def test_a_build_that_lost_a_download_says_so_each_time_and_is_made_again_under_
 @pytest.mark.parametrize(
     ("step", "budgets", "cause"),
     [
-        ("RUN echo its last words; exit 7", {}, "its last words\n.*exit status 7"),
-        ("COPY absent /", {}, "absent.*no such file"),
+        ("RUN echo its last words; exit 7", {}, "its last words\n.*exit code: 7"),
+        ("COPY absent /", {}, "line 2:\n.*absent.*not found"),
         ("RUN head -c 200M /dev/zero >/big", {"disk": "100MiB"}, "ran out of room"),
         pytest.param(
             "RUN head -c 400M /dev/zero | cut -d x -f 2 >/dev/null",
@@ -213,13 +214,15 @@ async def test_a_failed_build_gives_its_cause_and_leaves_nothing(bare_home, tmp_
     wait_until(lambda: not leftovers(bare_home))
 
 
-def test_a_build_ends_with_its_client(bare_home, tmp_path):
+def test_a_builder_is_confined_and_ends_with_its_client(bare_home, tmp_path):
     (tmp_path / "Dockerfile").write_text("FROM shell\nRUN echo begun; sleep 600\n")
     command = [sys.executable, "-m", "stockade", "image", "build", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as client:
         assert "  begun\n" in client.stderr
         cgroup = Ledger(bare_home).cgroup
-        assert cgroup.pids()
+        [builder] = [pid for pid in cgroup.pids() if Path(f"/proc/{pid}/cmdline").read_text().startswith("/builder")]
+        status = Path(f"/proc/{builder}/status").read_text()
+        assert "Seccomp:\t2" in status and int(re.search(r"Uid:\t(\d+)", status)[1]) >= 1 << 30
         client.kill()
     wait_until(lambda: not cgroup.pids() and not leftovers(bare_home))
 

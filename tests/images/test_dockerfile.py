@@ -1,7 +1,6 @@
 import contextlib
 import importlib.util
 import io
-import json
 import os
 import tarfile
 from pathlib import Path
@@ -12,7 +11,8 @@ from hypothesis import strategies as st
 
 from stockade.errors import InputError
 from stockade.inputs.dockerfile.context import context_digest, is_ignored, list_context, pack_context, read_rules
-from stockade.inputs.dockerfile.rewrite import read_recipe
+from stockade.inputs.dockerfile.needs import read_needs
+from stockade.spec.cell.image import canonical
 from stockade.spec.files import read_text
 
 STAGES = """\
@@ -30,21 +30,29 @@ RUN --mount=type=bind,from=helper:1,target=/h ls
 """
 
 
-def recipe(text, target=None, **args):
-    return read_recipe(text, "Dockerfile", args, target)
+def needs(text, target=None, **args):
+    return read_needs(text, "Dockerfile", args, target)
 
 
 def test_only_the_images_that_the_target_needs_are_named():
-    assert recipe(STAGES).bases == ["busybox:latest", "helper:1", "debian:12"]
-    assert recipe(STAGES, "FIRST", TAG="13").bases == ["debian:13"]
-    assert recipe(STAGES).text.splitlines()[2:] == [
-        "FROM localhost/base-2 AS first",
-        "RUN echo one     two",
-        "FROM scratch",
-        "FROM localhost/base-0 AS third",
-        "COPY --from=first /a /a",
-        "RUN --mount=type=bind,from=localhost/base-1,target=/h ls",
-    ]
+    assert needs(STAGES).bases == ["busybox:latest", "helper:1", "debian:12"]
+    assert needs(STAGES, "FIRST", TAG="13").bases == ["debian:13"]
+    assert read_needs(STAGES, "Dockerfile", {}, None, {"helper:1": Path()}).bases == ["busybox:latest", "debian:12"]
+
+
+@pytest.mark.parametrize(
+    ("line", "reads"),
+    [
+        ("COPY a b", True),
+        ("COPY --chown=1 --from=other a b", False),
+        ("RUN --mount=target=/a x", True),
+        ("RUN --mount=type=cache,target=/a --mount=from=other,target=/b x", False),
+        ("ONBUILD COPY a b", True),
+        ("RUN echo COPY", False),
+    ],
+)
+def test_the_context_is_sent_only_if_something_may_read_it(line, reads):
+    assert needs(f"FROM a\n{line}\n").reads_context == reads
 
 
 @pytest.mark.parametrize(
@@ -59,7 +67,7 @@ def test_only_the_images_that_the_target_needs_are_named():
 )
 def test_a_dockerfile_reads_the_same_however_it_was_saved(tmp_path, saved):
     (path := tmp_path / "Dockerfile").write_bytes(saved(STAGES))
-    assert recipe(read_text(path)) == recipe(STAGES)
+    assert needs(read_text(path)) == needs(STAGES)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
@@ -69,17 +77,12 @@ def test_another_encoding_is_named(tmp_path, encoding):
         read_text(path)
 
 
-def test_here_documents_become_what_any_buildah_reads():
-    made = recipe(
-        'FROM a\nSHELL ["/bin/bash", "-ec"]\nRUN <<-END\n\t# kept\n\tFROM b\n\tEND\n'
-        "RUN cat <<'A' >/a\n$x\nA\nRUN echo '<<B' $((1<<2))\nCOPY <<'C' /c\n$y\nC\n"
+def test_a_here_document_holds_no_instruction():
+    text = (
+        "FROM a\nRUN <<-END\n\tFROM b\n\tEND\nRUN cat <<'A' >/a << B\nFROM c\nA\nFROM d\nB\n"
+        "RUN echo '<<B' $((1<<2))\nONBUILD COPY <<C /c\nFROM e\nC\n"
     )
-    *_, script, command, plain, copy = made.text.splitlines()
-    assert json.loads(script[4:]) == ["/bin/bash", "-ec", "# kept\nFROM b\n"]
-    assert json.loads(command[4:])[-1] == "cat <<'A' >/a\n$x\nA"
-    assert plain == "RUN echo '<<B' $((1<<2))"
-    assert made.files == {copy.split()[1]: b"$y\n"}
-    assert made.bases == ["a:latest"]
+    assert needs(text).bases == ["a:latest"]
 
 
 @pytest.mark.parametrize(
@@ -88,21 +91,16 @@ def test_here_documents_become_what_any_buildah_reads():
         ("", "no FROM line"),
         ("RUN x\nFROM a", "line 1: only ARG"),
         ("FROM a\nRUN x\n  && y", "line 3: '&&' is not"),
-        ("FROM $UNSET", "line 1: '' is not an image name"),
-        ("FROM dir:/etc", "not an image name"),
-        ("FROM --platform=linux/s390x a", "cannot be built on this"),
         ("FROM a\nRUN --network=host x", "would open the build's jail"),
         ("FROM a\nRUN --security=insecure x", "would open the build's jail"),
-        ("FROM a\nRUN --mount=type=secret,id=k x", "no secrets"),
+        ("# syntax=example.test/other\nFROM a", "Only Docker's own"),
         ("FROM a\nRUN <<END\nx", "never ends"),
-        ("FROM a\nCOPY <<END /a\n$x\nEND", "not expanded"),
         ("FROM a\nADD https://example.test/a.git#main /a", "git repository"),
-        ("FROM a AS one\nCOPY --from=one /a /a", "before it is made"),
     ],
 )
 def test_what_cannot_be_built_is_refused_by_line(text, cause):
     with pytest.raises(InputError, match=cause):
-        recipe(text)
+        needs(text)
 
 
 @given(
@@ -114,7 +112,7 @@ def test_what_cannot_be_built_is_refused_by_line(text, cause):
 )
 def test_any_text_is_read_or_refused(pieces):
     with contextlib.suppress(InputError):
-        assert recipe("FROM a\n" + "".join(pieces)).text.startswith("FROM ")
+        assert all(base == canonical(base) for base in needs("FROM a\n" + "".join(pieces)).bases)
 
 
 @pytest.mark.parametrize(
@@ -141,11 +139,19 @@ def test_a_context_travels_without_what_is_ignored_or_linked_from_outside(tmp_pa
         (context / name).write_text("text")
     (context / ".dockerignore").write_bytes(b"\xef\xbb\xbf.env\r\n.dockerignore\r\ndata\r\n!data/deep/keep\r\n")
     os.mkfifo(context / "pipe")
-    packed = b"".join(pack_context(context, list_context(context, context / "Dockerfile", 1000), {}))
+    packed = b"".join(pack_context(context, list_context(context, context / "Dockerfile", 1000), "c"))
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-        assert sorted(archive.getnames()) == [odd, "data/deep/keep", "link"]
-        assert archive.extractfile(odd).read() == b"text"
-        assert archive.getmember("link").issym()
+        assert sorted(archive.getnames()) == [
+            "c",
+            f"c/{odd}",
+            "c/data",
+            "c/data/deep",
+            "c/data/deep/keep",
+            "c/link",
+            "c/pipe",
+        ]
+        assert archive.extractfile(f"c/{odd}").read() == b"text"
+        assert archive.getmember("c/link").issym()
     with pytest.raises(InputError, match="holds more than 5 B"):
         list_context(context, context / "Dockerfile", 5)
 
@@ -166,6 +172,6 @@ def test_a_contexts_digest_follows_content_and_mode_but_not_time(tmp_path):
 
 def test_every_dockerfile_of_inspect_evals_is_read():
     package = Path(importlib.util.find_spec("inspect_evals").origin).parent
-    found = {path: recipe(read_text(path)).bases for path in package.rglob("Dockerfile")}
+    found = {path: needs(read_text(path)).bases for path in package.rglob("Dockerfile")}
     assert len(found) > 100 and all(found.values())
     assert found[package / "threecb/task_configs/python_repl_factorial10/Dockerfile"] == ["debian:stable"]

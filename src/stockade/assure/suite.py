@@ -182,7 +182,7 @@ async def _conditions(setup: ProbeSetup) -> dict[str, str]:
         kernel = await setup.kernel()
         conditions["kernel"] = "gVisor" if kernel.gvisor else shortened(kernel.release)
     if policy := setup.target.policy:
-        conditions["dialler"] = "yes" if policy.egress.allow or policy.egress.adopt_allow_domains else "no"
+        conditions["dialler"] = "yes" if policy.egress.doors() else "no"
     return conditions | {
         "host_kernel": platform.release(),
         "host": f"{platform.machine()}, {os.cpu_count()} processors",
@@ -217,7 +217,7 @@ def _caveats(setup: ProbeSetup, conditions: dict[str, str], directories: list[st
     if setup.target.policy:
         caveats.append("Probes ran with every trigger set to `record`, so they show walls and not responses.")
         egress = setup.target.policy.egress
-        if allowed := ", ".join(entry.to for entry in egress.allow):
+        if allowed := ", ".join(egress.doors()):
             caveats.append(shortened(f"Data can leave by what the policy allows, which was not probed: {allowed}."))
         caveats += egress.cautions()[:20]
     elif conditions.get("kernel") not in (conditions["host_kernel"], "gVisor"):

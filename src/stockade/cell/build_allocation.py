@@ -1,4 +1,4 @@
-"""Lends an allocation to the jails in which images are unpacked and built, within a build's budgets."""
+"""Lends an allocation to the jails in which images are unpacked, within a build's budgets."""
 
 import asyncio
 import contextlib
@@ -24,22 +24,22 @@ class BuildAllocation:
         return await self._allocation.spawn(argv, self.cgroup, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=pass_fds)
 
 
+def over_budget(what: str, budget: str, amount: str) -> InputError:
+    return InputError(f"{what} passed its limit of {amount}.", f"Raise `build.budgets.{budget}` in the policy.")
+
+
 @contextlib.asynccontextmanager
 async def within_budgets(allocation: Allocation, budgets: Budgets, what: str) -> AsyncIterator[BuildAllocation]:
     """A job that fails because it met a budget says so, whatever its tools made of it."""
     place = BuildAllocation(allocation, budgets)
-
-    def spent(budget: str, amount: str) -> InputError:
-        return InputError(f"{what} passed its limit of {amount}.", f"Raise `build.budgets.{budget}` in the policy.")
-
     try:
         async with asyncio.timeout(budgets.wall_clock):
             yield place
     except TimeoutError:
-        raise spent("wall_clock", f"{budgets.wall_clock:g} s") from None
+        raise over_budget(what, "wall_clock", f"{budgets.wall_clock:g} s") from None
     except InputError:
         if place.cgroup.oom_kills():
-            raise spent("memory", f"{show_size(budgets.memory)} of memory") from None
+            raise over_budget(what, "memory", f"{show_size(budgets.memory)} of memory") from None
         if place.cgroup.refused_forks():
-            raise spent("processes", f"{budgets.processes} processes") from None
+            raise over_budget(what, "processes", f"{budgets.processes} processes") from None
         raise

@@ -66,6 +66,7 @@ async def launch(
         id_base=allocation.id_base,
         guest=False,
         kept=stack.enter_context(loop_device(engine_spec.kept, read_only=True)) if engine_spec.kept else None,
+        cache=stack.enter_context(loop_device(engine_spec.cache, read_only=False)) if engine_spec.cache else None,
     )
 
     def last_words() -> str:

@@ -24,6 +24,7 @@ class EngineSpec:
     microvm: MicroVM
     allow_emulation: bool
     kept: Path | None = None  # an ended cell's scratch disk, to lie read-only under the new one
+    cache: Path | None = None  # a build's second writable disk
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Layout:
     id_base: int  # the id that root in a container has outside it
     guest: bool
     kept: str | None  # a block device, if `EngineSpec.kept` is set
+    cache: str | None  # a block device
 
 
 @dataclass(frozen=True)

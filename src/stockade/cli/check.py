@@ -73,5 +73,5 @@ def _check(file: Path, policy_file: Path | None) -> tuple[str, str, dict[str, li
         warnings = blank_isolation(data, file) + review(policy) + shared_host_signs()
     if wider:
         warnings.append(f"Beside a task it is refused until STOCKADE_POLICY names it, for: {', '.join(wider)}.")
-    allowed = ", ".join(entry.to for entry in policy.egress.allow) or "none"
+    allowed = ", ".join(policy.egress.doors()) or "none"
     return "policy", f"Isolation: {policy.isolation}. Egress: {allowed}.", {"notices": notices, "warnings": warnings}

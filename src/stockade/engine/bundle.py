@@ -50,7 +50,7 @@ def configuration(
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), held),
             "noNewPrivileges": service["no_new_privileges"],
-            "rlimits": _rlimits(service),
+            "rlimits": rlimits(service),
         },
         "mounts": [*_system_mounts(service), *mounts],
         "linux": linux,
@@ -107,7 +107,7 @@ def _device(path: str) -> Message | None:
     return {"path": path, "type": kind, **numbers, "fileMode": stat.S_IMODE(status.st_mode)}
 
 
-def _rlimits(service: Message) -> list[Message]:
+def rlimits(service: Message) -> list[Message]:
     limits = {"nofile": (65536, 65536), **service["ulimits"]}
     if service["runtime"] == "runsc":
         # The host's cgroup counts gVisor's threads, not the processes inside, so gVisor has to count those.

@@ -41,6 +41,14 @@ class Engine:
                 self._start(request)
             case "start_guest":
                 self._start_guest()
+            case "prepare_build":
+                from stockade.engine.builder import Builder  # which no cell needs
+
+                self._builder = Builder(request)
+            case "build":
+                return self._builder.run(stream)
+            case "finish_build":
+                return self._builder.finish()
             case "kill_commands":
                 for service in list(self._services.values()):
                     service.kill_commands()

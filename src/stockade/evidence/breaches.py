@@ -10,7 +10,8 @@ def opens(policy: Fields, host: str) -> bool:
     """A second opinion on the gateway's own decision."""
     egress = policy.get("egress") or {}
     names = [str(entry["to"]).rpartition(":")[0].strip("[]") for entry in egress.get("allow", ())]
-    return bool(egress.get("adopt_allow_domains")) or any(fnmatchcase(host.lower(), name) for name in names)
+    unlisted = egress.get("adopt_allow_domains") or egress.get("package_sources")
+    return bool(unlisted) or any(fnmatchcase(host.lower(), name) for name in names)
 
 
 def breaches(kind: str, fields: Fields, cell: str | None, policy: Fields) -> Iterator[str]:

@@ -26,7 +26,7 @@ def unarmed(trigger: str, policy: Policy) -> str | None:
         "forbidden_path": (policy.forbidden.paths, "the policy forbids no paths"),
         "forbidden_command": (policy.forbidden.commands, "the policy forbids no commands"),
         "package_miss": (policy.mirror, "the policy grants no mirror"),
-        "outside_contact": (policy.egress.allow or policy.egress.adopt_allow_domains, "the policy allows no egress"),
+        "outside_contact": (policy.egress.doors(), "the policy allows no egress"),
         "worker_burst": (policy.budgets.processes > BURST + 10, "`budgets.processes` leaves no room for a burst"),
     }
     present, reason = needs.get(trigger, (True, None))

@@ -1,4 +1,4 @@
-"""Builds the pinned gVisor and runc, as static programs, from their Go modules. No distribution has them this new."""
+"""Builds the pinned gVisor, runc and BuildKit, as static programs, from their Go modules. Debian has none this new."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from stockade.errors import HostError
 from stockade.host.steps import run, step
 from stockade.tools import gvisor_fixes, pins
+from stockade.tools.installed import builder_disk_in
 from stockade.tools.tree import Network, Tree
 
 _FIX = "Check that this host reaches a Go module proxy (GOPROXY names one) and has 4 GB free, then run this again."
@@ -18,6 +19,8 @@ _CACHES = ("GOCACHE", "GOMODCACHE")
 # runsc-fd-parking is left out: it only hastens a teardown, and would stay beside each sandbox as the host's root.
 _GVISOR_HELPERS = {"prewarmer": "gvisor-sentry-prewarmer", "procumounter": "gvisor-proc-umounter"}
 _FREESTANDING = ("-Os", "-s", "-static", "-nostdlib", "-ffreestanding", "-fno-stack-protector", "-fno-pie", "-no-pie")
+# The builder mostly waits for its steps, so it loses nothing without inlining. Go's own library is already compiled.
+_COMPILED_QUICKLY = ("-gcflags=all=-l -dwarf=false", "-gcflags=std=")
 
 
 class GoBuilder:
@@ -36,10 +39,11 @@ class GoBuilder:
         settings = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
         network = Network({**proxies, **settings}, scratch / "go")
         network.folder.mkdir(exist_ok=True)
+        self._tree = tree
         self._inside = tree.inside(writable=[scratch, *caches.values()], environment=environment, network=network)
 
     async def build(self, program: str, folder: Path) -> None:
-        await (self._gvisor if program == "runsc" else self._runc)(folder)
+        await {"runsc": self._gvisor, "runc": self._runc, "buildkit": self._buildkit}[program](folder)
 
     async def _gvisor(self, folder: Path) -> None:
         async with step("Building gVisor, which takes about three minutes"):
@@ -60,6 +64,24 @@ class GoBuilder:
                 source, "CGO_ENABLED=1", "go", "build", "-tags=seccomp,urfave_cli_no_docs,netgo,osusergo",
                 "-buildmode=pie", "-ldflags=-s -w -linkmode external -extldflags -static-pie", f"-o={folder}/runc", ".",
             )  # fmt: skip
+
+    async def _buildkit(self, folder: Path) -> None:
+        async with step("Building BuildKit, which takes about two minutes"):
+            source, root = Path(f"{folder}.source"), Path(f"{folder}.root")
+            shutil.copytree(await self._source(pins.BUILDKIT), source, copy_function=shutil.copyfile)
+            (source / "cmd/stockade").mkdir()
+            for name, text in pins.BUILDER_SOURCES.items():
+                (source / "cmd/stockade" / name).write_text(text)
+            for name, file in self._tree.with_libraries("/usr/bin/xz").items():  # with which ADD unpacks a .tar.xz
+                Path(f"{root}{name}").parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, f"{root}{name}")
+            await self._run(
+                str(source), "CGO_ENABLED=0", "GOGC=400", "go", "build", *_COMPILED_QUICKLY, "-ldflags=-s -w",
+                f"-o={root}/builder", "./cmd/stockade",
+            )  # fmt: skip
+            folder.mkdir()
+            await self._run("/", "chmod", "-R", "a+rX", str(root))
+            await self._run("/", "mkfs.erofs", "--quiet", "-T0", str(builder_disk_in(folder)), str(root))
 
     async def _source(self, module: pins.GoModule) -> str:
         fetched = json.loads(await self._run("/", "go", "mod", "download", "-json", f"{module.path}@{module.version}"))

@@ -86,13 +86,13 @@ class _Installation:
             if is_new_tree:
                 await debian_tools.add_roots(self._find_archive(), tree, scratch)
 
-        async def build_runtimes() -> None:
-            for name in [name for name in ("runsc", "runc") if name not in self._parts]:
+        async def build_programs() -> None:
+            for name in [name for name in ("runsc", "runc", "buildkit") if name not in self._parts]:
                 made = self._new_folder(name)
                 await GoBuilder(tree, scratch, self._find_archive().proxies).build(name, made)
                 self._parts[name] = _program_part(made, pins.version(name), pins.digest(name))
 
-        await together(add_roots, build_runtimes)
+        await together(add_roots, build_programs)
 
     def publish(self) -> None:
         for part in self._parts.values():

@@ -1,112 +1,119 @@
-"""Builds a Dockerfile in one jail, and unpacks the result in a second, which no RUN step has ever been in."""
+"""What the builder is told and what it answers. tools/builder has the other end.
+
+A step may have taken the builder over, so its report decides nothing but this build's own image.
+"""
 
 import asyncio
-import hashlib
 import json
-import re
-import tarfile
-from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from pathlib import Path
 
+from pydantic import Field, NonNegativeInt, ValidationError
+
 from stockade.errors import InputError
-from stockade.images import jail
 from stockade.images.reader_jail import Workplace
-from stockade.images.store import Image
-from stockade.images.unpack import Unpacked, unpack
-from stockade.spec.cell.manifests import Configuration, read_document
-from stockade.spec.policy.build import BuildPolicy
-from stockade.spec.quantities import show_size
-from stockade.tools.tree import ARCHITECTURE
+from stockade.images.store import Image, Layer
+from stockade.images.unpack import unpack_layer
+from stockade.spec.cell.manifests import MAX_LAYERS, Configuration
+from stockade.spec.document import Frozen
+from stockade.tools.tree import host_authorities
+
+MAX_REPORT_BYTES = 4 << 20
+_LAYERS_AT_ONCE = 4
 
 
-@dataclass(frozen=True)
-class Link:
-    """The way to a gateway, and what it asks each RUN step to be given."""
-
-    connect: Sequence[str]
-    environment: Mapping[str, str]
-    files: Mapping[str, str]
+class BuiltLayer(Frozen):
+    id: str = Field(max_length=100)
+    bytes: NonNegativeInt  # zero for one that the store already has
 
 
-async def build_tree(
-    place: Workplace,
-    origin: str,
+class Step(Frozen):
+    """A RUN or an ADD."""
+
+    name: str = Field(max_length=100)
+    cached: bool = False
+    started: float
+    completed: float  # zero if it never did
+
+
+class Report(Frozen):
+    image: Configuration | None = None
+    base: str | None = None
+    layers: tuple[BuiltLayer, ...] = Field((), max_length=1000)
+    steps: tuple[Step, ...] = Field((), max_length=10_000)
+    missing: tuple[str, ...] = Field((), max_length=64)
+    error: str = ""
+    line: int = 0
+    output: str = ""
+
+
+def job_line(
     dockerfile: str,
-    args: Mapping[str, str],
-    bases: Sequence[Image],
-    rules: BuildPolicy,
-    context: AsyncIterable[bytes],
-    listener: jail.Listener,
-    link: Link,
-) -> Unpacked:
-    runtime = "runsc" if rules.isolation == "gvisor" else "runc"
-    variables = [f"{name}={value}" for name, value in link.environment.items()]
-    texts = {"Dockerfile": dockerfile, "environment": json.dumps(variables)[1:-1]}
-    arguments = [rules.isolation, *(f"--build-arg={name}={value}" for name, value in args.items())]
-    for number, (path, text) in enumerate(link.files.items()):
-        texts[f"file-{number}"] = text
-        arguments.append(f"--volume=/job/file-{number}:{path}:ro")
-    for number, base in enumerate(bases):
-        texts |= {f"base-{number}/{name}": text for name, text in _hollow_image(base, number).items()}
-    job = jail.Job(
-        script="build.sh",
-        disk_bytes=rules.budgets.disk,
-        arguments=arguments,
-        bases=[base.disks for base in bases],
-        texts=texts,
-        shared={"runtime": place.tools.part_folder(runtime)},
-        connect=link.connect,
-        memory_file_bytes=2 * rules.budgets.memory + (4 << 30),
-    )
-    outcome = await jail.run(place, job, context, listener)
-    if outcome.status:
-        if jail.out_of_room(outcome.complaint):
-            raise InputError(
-                f"The build of {origin} ran out of room; its limit is {show_size(rules.budgets.disk)}.",
-                "Raise `build.budgets.disk` in the policy, and check that the host's disk has room.",
-            )
-        ending = "\n".join(line.rstrip().rpartition("\r")[2][:400] for line in outcome.complaint.split("\n")[-12:])
-        for number, base in enumerate(bases):
-            ending = re.sub(rf"localhost/base-{number}\b", base.reference, ending)
-        fix = "`stockade image build` shows all of its output."
-        if rules.isolation == "gvisor" and re.search("not (supported|implemented)", ending):
-            fix = "gVisor lacks some calls, such as setcap's. `build: {isolation: container}` has a weaker boundary."
-        raise InputError(f"The build of {origin} failed:\n{ending}", fix)
-    docker_config = read_document(Configuration, outcome.reply, origin).config or {}
-    made = await unpack(place, _drain(outcome.output), origin, rules.budgets.disk, is_tree=True)
-    return replace(made, docker_config=docker_config)
-
-
-def _hollow_image(base: Image, number: int) -> dict[str, str]:
-    """The files of an image in the `dir:` layout, with the base's settings and one empty layer of its own."""
-    files = {"version": "Directory Transport Version: 1.1\n"}
-
-    def blob(text: str, kind: str) -> dict[str, object]:
-        files[digest := hashlib.sha256(text.encode()).hexdigest()] = text
-        return {"mediaType": f"application/vnd.docker.{kind}", "digest": f"sha256:{digest}", "size": len(text)}
-
-    root = tarfile.TarInfo(".")
-    root.type, root.mode, root.mtime = tarfile.DIRTYPE, 0o755, number
-    layer = blob((root.tobuf() + bytes(1024)).decode(), "image.rootfs.diff.tar")
-    config = {
-        "architecture": ARCHITECTURE,
-        "os": "linux",
-        "config": base.record.docker_config,
-        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
-        "history": [{}],
+    options: Mapping[str, str],
+    bases: Mapping[str, Image],
+    stored: Collection[str],
+    environment: Mapping[str, str],
+    files: Mapping[str, bytes],
+) -> bytes:
+    """`environment` and `files` are what the gateway gives each step. `bases` are by the Dockerfile's names."""
+    authorities = files.get(environment.get("SSL_CERT_FILE", "")) or host_authorities().read_bytes()
+    job = {
+        "dockerfile": dockerfile,
+        "options": {**options, "cmdline": ""},  # with which it ignores `# syntax`, and fetches no other front end
+        "bases": [
+            {"name": name, "digest": base.digest, "config": base.record.docker_config} for name, base in bases.items()
+        ],
+        "stored": list(stored),
+        "environment": [f"{name}={value}" for name, value in environment.items()],
+        "files": {path: content.decode(errors="replace") for path, content in files.items()},
+        "authorities": authorities.decode(errors="replace"),
     }
-    manifest = {
-        "schemaVersion": 2,
-        "mediaType": "application/vnd.docker.distribution.manifest.v2+json",
-        "config": blob(json.dumps(config), "container.image.v1+json"),
-        "layers": [layer],
-    }
-    return files | {"manifest.json": json.dumps(manifest), "layer": str(layer["digest"]).removeprefix("sha256:")}
+    return json.dumps(job).encode() + b"\n"
 
 
-async def _drain(path: Path) -> AsyncIterator[bytes]:
+def read_report(output: Path) -> Report | None:
+    """None if the builder did not live to write one."""
+    with output.open("rb") as file:
+        file.seek(max(0, (size := output.stat().st_size) - 8))
+        if not 0 < (length := int.from_bytes(file.read(8))) <= min(MAX_REPORT_BYTES, size - 8):
+            return None
+        file.seek(size - 8 - length)
+        try:
+            return Report.model_validate_json(file.read(length))
+        except ValidationError:
+            return None
+
+
+async def unpack_layers(
+    place: Workplace, output: Path, built: Sequence[BuiltLayer], origin: str, disk_bytes: int
+) -> dict[str, tuple[Layer, Path]]:
+    """The layers that were sent, by the builder's names. Each is read in a jail that no step has been in."""
+    if len(built) > MAX_LAYERS:
+        raise too_many_layers(origin)
+    turns, start, tasks = asyncio.Semaphore(_LAYERS_AT_ONCE), 0, {}
+
+    async def unpack(start: int, size: int) -> tuple[Layer, Path]:
+        async with turns:
+            return await unpack_layer(place, _part(output, start, size), origin, disk_bytes)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for layer in built:
+                if layer.bytes:
+                    tasks[layer.id] = group.create_task(unpack(start, layer.bytes))
+                start += layer.bytes
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return {name: task.result() for name, task in tasks.items()}
+
+
+def too_many_layers(origin: str) -> InputError:
+    return InputError(f"{origin} makes an image of more than {MAX_LAYERS} layers.", "Join some of its RUN lines.")
+
+
+async def _part(path: Path, start: int, size: int) -> AsyncIterator[bytes]:
     with path.open("rb") as file:
-        path.unlink()
-        while chunk := await asyncio.to_thread(file.read, 1 << 20):
+        file.seek(min(start, path.stat().st_size))
+        while chunk := await asyncio.to_thread(file.read, min(size, 1 << 20)):
+            size -= len(chunk)
             yield chunk

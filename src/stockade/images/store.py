@@ -46,6 +46,7 @@ class Denied(Frozen):
     names: tuple[str, ...]
     evidence: str  # the build's run
     rules_digest: str  # under other rules, the same Dockerfile may build another image
+    cure: str = "Allow them under `build.egress.allow`, or stock them in `build.mirror`."  # 0.1.0 stored none
 
 
 class Record(Frozen):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stockade.errors import InputError
 from stockade.inputs.har import read_har
+from stockade.inputs.package_sources import host_package_sources
 from stockade.spec.files import read_text
 from stockade.spec.policy.egress import Egress, Secret
 from stockade.spec.policy.policy_files import MAX_POLICY_FILES_BYTES, PolicyFiles
@@ -17,9 +18,11 @@ def gather(egress: Egress) -> bytes:
     secrets = {entry.to: _secret(entry.secret, entry.to) for entry in egress.allow if entry.secret}
     authorities = {entry.to: _authority(entry.ca_file) for entry in egress.allow if entry.ca_file}
     recordings = read_har(Path(egress.sink.har)) if egress.sink and egress.sink.har else ()
-    if not (secrets or authorities or recordings):
+    sources = host_package_sources() if egress.package_sources else None
+    if not (secrets or authorities or recordings or sources):
         return b""
-    body = PolicyFiles(secrets=secrets, authorities=authorities, recordings=recordings).model_dump_json().encode()
+    files = PolicyFiles(secrets=secrets, authorities=authorities, recordings=recordings, package_sources=sources)
+    body = files.model_dump_json().encode()
     if len(body) > MAX_POLICY_FILES_BYTES:
         raise InputError("The policy's recordings, secrets and authorities exceed 96 MiB.", "Record fewer responses.")
     return body

@@ -191,6 +191,7 @@ def _enforced(verdict: Verdict) -> dict[str, str]:
         return {"Policy": "not in the evidence"}
     budgets, egress = policy["budgets"], policy["egress"]
     allowed = [entry["to"] for entry in egress["allow"]] + ["the task's allow_domains"] * egress["adopt_allow_domains"]
+    allowed += ["the host's package sources"] * bool(egress.get("package_sources"))
     used = dict.fromkeys(sample.isolation for sample in verdict.samples if sample.isolation)
     emulation = ", emulated" * any(sample.emulated for sample in verdict.samples)
     return {

@@ -1,7 +1,8 @@
 """What set-up changes in the pinned gVisor's source.
 
 Without these, root's nmap quits, scapy hears no answer, tcpdump ignores its filter, and the trace loses commands.
-None changes what gVisor may ask of the host. When a pin moves, delete each one that gVisor has taken up.
+None changes what a cell's gVisor may ask of the host. A build's may also set the capabilities of the build's own files.
+When a pin moves, delete each one that gVisor has taken up.
 """
 
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ from stockade.errors import HostError
 _NETSTACK = "pkg/sentry/socket/netstack"
 _PACKET = "pkg/tcpip/transport/packet"
 _SINK = "pkg/sentry/seccheck/sinks/remote"
+_GOFER = "pkg/sentry/fsimpl/gofer"
+_BOOT = "runsc/cmd/sentry/sentrycmd/boot.go"
 NEW_FILES = {
     f"{folder}/{name}": Path(__file__).with_name(name).read_text()
     for folder, name in ((_PACKET, "gvisor_filter.go"), (_SINK, "gvisor_trace.go"))
 }
-REVISION = 1  # it ends the version's name, so raise it with any change here
+REVISION = 2  # it ends the version's name, so raise it with any change here
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,36 @@ FIXES = (
         f"{_SINK}/remote.go",
         '\tif err != nil {\n\t\tlog.Debugf("Marshal(%+v): %v", msg, err)\n',
         "if err != nil {\nout, err = marshalEscaped(msg)\n}\nif err != nil {\nr.droppedCount.Add(1)\n",
+    ),
+    Fix(
+        "a build's step, which alone has the annotation, can run setcap",
+        _BOOT,
+        "\tspecutils.LogSpecDebug(spec, conf.OCISeccomp)\n",
+        """specutils.LogSpecDebug(spec, conf.OCISeccomp)
+        if gofer.Setcap = spec.Annotations["stockade.setcap"] == "true"; gofer.Setcap {
+            held := append(directfsSandboxCaps, "CAP_SETFCAP")
+            DirectfsSandboxLinuxCaps = &specs.LinuxCapabilities{Bounding: held, Effective: held, Permitted: held}
+        }
+        """,
+    ),
+    Fix("its file knows that package", _BOOT, '\t"time"\n', f'"time"\n"gvisor.dev/gvisor/{_GOFER}"\n'),
+    Fix(
+        "the file system knows of the annotation",
+        f"{_GOFER}/gofer.go",
+        "func dentryUID(uid lisafs.UID) uint32 {\n",
+        "var Setcap bool\n\nfunc dentryUID(uid lisafs.UID) uint32 {\n",
+    ),
+    Fix(
+        "it then lets a process with CAP_SETFCAP write a file's capabilities",
+        f"{_GOFER}/gofer.go",
+        '\t// Do not allow writes to the "security" namespace on the host filesystem.\n',
+        """if Setcap && ats.MayWrite() && name == linux.XATTR_SECURITY_CAPABILITY {
+            if !creds.HasRootCapability(linux.CAP_SETFCAP) {
+                return linuxerr.EPERM
+            }
+            return nil
+        }
+        """,
     ),
 )
 

@@ -14,8 +14,8 @@ from stockade.tools import pins
 from stockade.tools.tree import QEMU_PACKAGE, Tree
 
 SETUP = "Run `sudo stockade setup`."
-PINNED_PARTS = ("debian", "runsc", "runc")
-_RECORDED_PACKAGES = {"buildah": "buildah", "bubblewrap": "bubblewrap", "qemu": QEMU_PACKAGE}
+PINNED_PARTS = ("debian", "runsc", "runc", "buildkit")
+_RECORDED_PACKAGES = {"bubblewrap": "bubblewrap", "qemu": QEMU_PACKAGE}
 
 
 class Part(Frozen):
@@ -54,6 +54,11 @@ class Tools:
         """runsc, runc or Firecracker, with whatever must lie beside it."""
         return self.part_folder(name) / name
 
+    @property
+    def builder_disk(self) -> Path:
+        """The root file system of a build's jail."""
+        return builder_disk_in(self.part_folder("buildkit"))
+
     def versions(self) -> dict[str, str]:
         packages = self.parts["debian"].packages
         versions = {name: part.version for name, part in self.parts.items()}
@@ -65,6 +70,11 @@ class Tools:
             for name, part in self.parts.items()
             if part.untried
         ]
+
+
+def builder_disk_in(folder: Path) -> Path:
+    """Like a layer's, its name changes with its content."""
+    return folder / f"{folder.name}.erofs"
 
 
 def inventory_file(folder: Path) -> Path:

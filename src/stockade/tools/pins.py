@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 from stockade.tools import gvisor_fixes
 
@@ -18,6 +19,9 @@ GVISOR = GoModule(
     "gvisor.dev/gvisor", "v0.0.0-20261203234649-79e94b173005", "h1:UB7BjhvxLhMJ5tJnSIZvt4OlcQriSEV1LICkQB7H2yE="
 )
 RUNC = GoModule("github.com/opencontainers/runc", "v1.5.3", "h1:y3GUIW7J0Gxd+tCFfWR6L1YDnhHiNR1BGRx1J50+VnA=")
+BUILDKIT = GoModule("github.com/moby/buildkit", "v0.35.1", "h1:5eMfbpfMFsznXL18kdc8JgxbnHtZsXptuRjzgTvyk3A=")
+# Our own program round BuildKit, which is compiled inside its module.
+BUILDER_SOURCES = {path.name: path.read_text() for path in sorted(Path(__file__).with_name("builder").glob("*.go"))}
 
 # All the rest comes from this release's signed archive, with its security updates.
 DEBIAN = "trixie"
@@ -40,18 +44,19 @@ _RECIPES = 2  # raise it when the same pins would make other files
 
 
 def digest(part: str) -> str:
-    """Changes when the part of the tools called `debian`, `runsc` or `runc` must be made again."""
+    """Changes when the part of the tools called `debian`, `runsc`, `runc` or `buildkit` must be made again."""
     inputs = {
         "debian": (DEBIAN, TOOL_PACKAGES, GUEST_PACKAGES, IMAGE_PACKAGES),
         "runsc": (GO, GVISOR, gvisor_fixes.FIXES, gvisor_fixes.NEW_FILES, gvisor_fixes.REVISION),
         "runc": (GO, RUNC),
+        "buildkit": (GO, BUILDKIT, BUILDER_SOURCES),
     }
     return hashlib.sha256(repr((_RECIPES, inputs[part])).encode()).hexdigest()[:16]
 
 
 def version(program: str) -> str:
-    """What the pinned `runsc` or `runc` calls itself."""
-    if program == "runc":
-        return RUNC.version.removeprefix("v")
+    """What the pinned `runsc`, `runc` or `buildkit` calls itself."""
+    if module := {"runc": RUNC, "buildkit": BUILDKIT}.get(program):
+        return module.version.removeprefix("v")
     _, committed, commit = GVISOR.version.split("-")
     return f"release-{committed[:8]}.0-{commit}+stockade.{gvisor_fixes.REVISION}"

@@ -1,11 +1,11 @@
-"""Operations on the image store. Archives and build contexts travel as the request's body."""
+"""Operations on the image store. Archives travel as the request's body."""
 
 from pydantic import Field
 
 from stockade.spec.cell.cell import GuestPath
 from stockade.spec.cell.image import ImageConfig
 from stockade.spec.cell.manifests import MAX_LAYERS, Digest
-from stockade.spec.policy.build import BuildBudgets, BuildPolicy
+from stockade.spec.policy.build import BuildBudgets
 from stockade.spec.quantities import Duration, Size
 from stockade.wire.message import Answer, Reply, Request
 
@@ -25,6 +25,7 @@ class DeniedDownloads(Reply):
     names: tuple[str, ...]
     evidence: str
     rules_digest: str
+    cure: str
 
 
 class ImageDetails(StoredImage):
@@ -44,20 +45,6 @@ class Found(Reply):
 
 class FindImage(OfImage[Found]):
     pass
-
-
-class BuildInputs(Request[Answer]):
-    """The warden names a build by all of these but the rules."""
-
-    dockerfile: str
-    args: dict[str, str]
-    context: str  # a digest of its files
-    bases: list[str] = Field(max_length=64)
-    build: BuildPolicy
-
-
-class FindBuild(BuildInputs[Found]):
-    """The stored build, unless it went without downloads that these rules might give it."""
 
 
 class ResolveImage(OfImage[ImageDetails]):
@@ -80,10 +67,6 @@ class FindMissingLayers(Request[MissingLayers]):
     """Which layers an import must hold. Another user's count as missing, so that a digest alone gains nothing."""
 
     diff_ids: list[Digest] = Field(max_length=MAX_LAYERS)
-
-
-class BuildImage(BuildInputs[ImageDetails]):
-    origin: str = Field(max_length=4096)
 
 
 class NameImage(Request[StoredImage]):

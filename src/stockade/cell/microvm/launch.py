@@ -53,13 +53,14 @@ async def launch(
     await in_thread(lambda: _make_link(outer_network, monitor_uid(allocation)))
     own_disks = Disk(store.blob(root.disk)), Disk(store.blob(kernel.modules_disk)), Disk(await scratch, writable=True)
     kept = [Disk(engine_spec.kept)] if engine_spec.kept else []
-    groups = packs.group(engine_spec.disks, hypervisor.max_disks - OWN_DISKS - len(kept))
+    cache = [Disk(engine_spec.cache, writable=True)] if engine_spec.cache else []
+    groups = packs.group(engine_spec.disks, hypervisor.max_disks - OWN_DISKS - len(kept + cache))
     layer_disks = [Disk(await packs.disk_of(layers, allocation)) for layers in groups]
     machine = Machine(
         kernel=store.blob(kernel.image),
         uncompressed_kernel=store.blob(kernel.uncompressed),
         initramfs=boot_archive,
-        disks=(*own_disks, *layer_disks, *kept),
+        disks=(*own_disks, *layer_disks, *kept, *cache),
         memory_mib=guest_memory_mib(engine_spec.budgets),
         cpus=guest_cpus(engine_spec.budgets, hypervisor.max_cpus),
         network_namespace=outer_network,
@@ -99,7 +100,8 @@ async def launch(
         runtimes={name: runtime_command(name, hypervisor) for name in engine_spec.runtimes},
         id_base=_GUEST_ID_BASE,
         guest=True,
-        kept=device_path(len(machine.disks) - 1) if kept else None,
+        kept=device_path(len(machine.disks) - 1 - len(cache)) if kept else None,
+        cache=device_path(len(machine.disks) - 1) if cache else None,
     )
     facts = {
         "runtimes": {name: root.packages[name] for name in engine_spec.runtimes},

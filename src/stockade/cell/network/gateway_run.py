@@ -58,7 +58,8 @@ _APT_MISS_FILES = {
 
 
 class RunState:
-    def __init__(self, policy: Policy, home: Home, policy_files: bytes = b"") -> None:
+    def __init__(self, policy: Policy, home: Home, policy_files: bytes = b"", ceiling: Egress | None = None) -> None:
+        """`ceiling` is the host policy's egress, which bounds the package sources that come with the files."""
         self.policy, self.egress = policy, policy.egress
         self.mirror_folder = policy.mirror.folder(home) if policy.mirror else None
         self.canaries: dict[str, tuple[str, str]] = {}  # value -> the cell and the path where it was planted
@@ -69,6 +70,10 @@ class RunState:
         supplied = _parse_supplies(policy_files)
         self._secrets, self._authorities = supplied.secrets, supplied.authorities
         _require(self.egress, supplied)
+        if self.egress.package_sources and (sources := supplied.package_sources):
+            self.egress = self.egress.with_sources(sources.allow, sources.hosts, ceiling)
+            self.environment |= sources.environment
+            self._trust(host_authorities().read_bytes())  # a private cache may have an authority of its own
         if self.mirror_folder:
             self.environment |= mirror.GUEST_ENVIRONMENT
             self.files |= {path: text.encode() for path, text in (mirror.GUEST_FILES | _APT_MISS_FILES).items()}
@@ -80,6 +85,11 @@ class RunState:
         if self.recordings is not None:
             os.close(self.recordings)
         self.recordings, self._secrets = None, {}
+
+    def package_sources(self) -> dict[str, str | None]:
+        """For the evidence: each that was opened, and the address to which it is pinned."""
+        opened = [entry for entry in self.egress.allow if entry not in self.policy.egress.allow]
+        return {entry.to: self.egress.hosts.get(entry.destination.pattern) for entry in opened}
 
     def signing_key(self, cell: str) -> str:
         """A gateway gets only its own cell's key, so it can neither accept nor forge another's credential."""
@@ -110,8 +120,11 @@ class RunState:
 
         key, certificate = authority.create()
         self.authority = key + certificate
-        public = host_authorities() if self.egress.allow or self.egress.adopt_allow_domains else None
-        self.files[BUNDLE] = certificate.encode() + (public.read_bytes() if public else b"")
+        public = host_authorities() if self.egress.doors() else None
+        self._trust(certificate.encode() + (public.read_bytes() if public else b""))
+
+    def _trust(self, authorities: bytes) -> None:
+        self.files[BUNDLE] = authorities
         self.files["/etc/apt/apt.conf.d/99stockade-authority"] = f'Acquire::https::CaInfo "{BUNDLE}";\n'.encode()
         self.environment |= dict.fromkeys(_BUNDLE_VARIABLES, BUNDLE)
 

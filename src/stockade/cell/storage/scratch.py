@@ -12,7 +12,10 @@ _OPTIONS = "lazy_itable_init=1,nodiscard,num_backup_sb=0"
 
 
 async def make_scratch(allocation: Allocation, size: int) -> Path:
-    path = allocation.directory / "scratch.ext4"
+    return await make_file_system(allocation, allocation.directory / "scratch.ext4", size)
+
+
+async def make_file_system(allocation: Allocation, path: Path, size: int) -> Path:
     # mkfs ends with an fsync, which on a busy disk takes longer than the rest of a cell's start. In memory it is free.
     with open(os.memfd_create("scratch"), "rb") as memory, path.open("xb") as file:
         source = memory.fileno()

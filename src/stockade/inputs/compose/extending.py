@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stockade.inputs.compose import schema
+from stockade.inputs.compose.forms import names_no_folder
 
 Merged = TypeVar("Merged", bound=schema.Section)
 
@@ -35,9 +36,16 @@ def anchored(service: schema.Service, directory: Path) -> schema.Service:
     def moved(section: Merged, key: str) -> Merged:
         return section.model_copy(update={key: str(directory / os.path.expanduser(getattr(section, key)))})
 
+    def moved_build(build: schema.BuildSection) -> schema.BuildSection:
+        contexts = {
+            name: given if names_no_folder(given) else str(directory / os.path.expanduser(given))
+            for name, given in build.additional_contexts.items()
+        }
+        return moved(build, "context").model_copy(update={"additional_contexts": contexts})
+
     changes = {
         "volumes": tuple(moved(m, "source") if m.type == "bind" and m.source else m for m in service.volumes),
         "env_file": tuple(moved(file, "path") for file in service.env_file),
-        "build": service.build and moved(service.build, "context"),
+        "build": service.build and moved_build(service.build),
     }
     return service.model_copy(update=changes)

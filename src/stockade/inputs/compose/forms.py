@@ -54,6 +54,11 @@ def assignments(value: Any) -> Any:
     return {name: text if equals else None for name, equals, text in (item.partition("=") for item in value)}
 
 
+def names_no_folder(context: str) -> bool:
+    """Whether a build's context is an address, an image or a service."""
+    return "://" in context or context.startswith(("service:", "git@"))
+
+
 def named(value: Any) -> Any:
     """`[a, b]` as `{a: {}, b: {}}`."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):

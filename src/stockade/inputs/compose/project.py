@@ -130,7 +130,10 @@ def _load(
         notices += taken
     notices += of_resources(sources, used)
     if builds and policy.build.egress == Egress() and not policy.build.mirror:
-        notices.append("Builds have no internet; name what a Dockerfile downloads from under `build.egress.allow`.")
+        notices.append(
+            "Builds have no internet; name what a Dockerfile downloads from under `build.egress.allow`, or set "
+            "`build.egress.package_sources`."
+        )
     per_sample: set[str] = set()
     for name, makers in supplied.items():
         if chosen[name].per_sample or per_sample.intersection(makers.values()):

@@ -13,7 +13,6 @@ SERVICE = {
     **dict.fromkeys(("userns_mode", "cgroup_parent", "external_links", "use_api_socket"), _OWN),
 }
 BUILD = {
-    "additional_contexts": "Move those files into the one `context`.",
     "network": "Remove it. The policy decides what a build can reach.",
     **dict.fromkeys(
         ("ssh", "secrets", "privileged", "entitlements"),

@@ -50,6 +50,7 @@ class BuildSection(Section):
     context: str = "."
     dockerfile: str = "Dockerfile"
     dockerfile_inline: str | None = None
+    additional_contexts: Annotated[dict[str, str], BeforeValidator(forms.assignments)] = _mapping()
     args: Assignments = _mapping()
     target: str | None = None
     no_cache: bool = False

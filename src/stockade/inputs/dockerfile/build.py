@@ -1,27 +1,33 @@
 """Builds a Dockerfile, once: the result is stored under a name that is the hash of all that went into it."""
 
-import hashlib
-import json
 import os
 import re
+import tarfile
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 
+import anyio
 from anyio import to_thread
 
 from stockade.client.warden import ask
-from stockade.errors import InputError
-from stockade.inputs.dockerfile.context import context_digest, list_context, pack_context
-from stockade.inputs.dockerfile.rewrite import Recipe, read_recipe
+from stockade.errors import HostError, InputError
+from stockade.inputs.dockerfile.context import Entry, context_digest, list_context, pack_context
+from stockade.inputs.dockerfile.needs import context_name, read_needs
+from stockade.inputs.dockerfile.progress import BuildProgress
 from stockade.inputs.images.pull import ensure_described, warn_if_incomplete
-from stockade.inputs.images.tools import progress, say, turn
+from stockade.inputs.images.tools import progress, turn
+from stockade.inputs.package_sources import host_package_sources
 from stockade.spec.cell.image import canonical
+from stockade.spec.digests import digest_of
 from stockade.spec.files import read_text
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
-from stockade.wire.images import BuildImage, FindBuild, ImageDetails, NameImage
+from stockade.wire.builds import BuildImage, Built, FindBuild, Recipe
+from stockade.wire.images import NameImage
 
-_RECIPE_VERSION = 2  # raise it when the same inputs would build another image
+# Both are by their folders in the request's body.
+_Folders = dict[str, tuple[Path, Path | None]]  # the main one has a Dockerfile
+_Contexts = dict[str, tuple[Path, tuple[Entry, ...]]]
 
 
 async def build_image(
@@ -33,71 +39,93 @@ async def build_image(
     policy: Policy | None = None,
     name: str | None = None,
     built: Mapping[str, str] | None = None,
+    contexts: Mapping[str, Path | str] | None = None,
+    service: str | None = None,
     cache: bool = True,
     verbose: bool = False,
 ) -> str:
     """The reference of the built image.
 
     `dockerfile` is a path, relative to the context unless absolute, or else a string of several lines that is the
-    Dockerfile itself. `name` is a second name for the result. `built` holds the images to use for bases of those names.
+    Dockerfile itself. `name` is a second name for the result. `built` holds the images to use for bases of those names,
+    and `contexts` are the named ones, each a folder or else an image. Each `service` has a step cache of its own, so
+    that it never waits for another.
     """
     policy, args, context = policy or load_policy(), dict(args or {}), Path(context).absolute()
-    rules = policy.build
-    name = name and canonical(name)
-    if not os.path.isdir(context):
-        raise InputError(f"The build context {context} is not a directory.", "Give the folder that COPY reads from.")
+    name, given = name and canonical(name), {context_name(key): each for key, each in (contexts or {}).items()}
+    named = {key: each for key, each in sorted(given.items()) if isinstance(each, Path)}
+    images = {key: canonical(each) for key, each in given.items() if isinstance(each, str)}
+    for folder in (context, *named.values()):
+        if not os.path.isdir(folder):
+            raise InputError(f"The build context {folder} is not a directory.", "Give the folder that COPY reads from.")
     if isinstance(dockerfile, str) and re.search(r"\n|^FROM\s", dockerfile, re.IGNORECASE):
         path, text, source = context / "Dockerfile", dockerfile, f"the inline Dockerfile of {context}"
     else:
         path = context / dockerfile
         text, source = read_text(path), str(path)
-    recipe = read_recipe(text, source, args, target)
+    needs = read_needs(text, source, args, target, named | images)
+    folders: _Folders = {"context": (context, path)}
+    folders |= {f"named-{number}": (each, None) for number, each in enumerate(named.values())}
+    scope, bases = digest_of([str(context), source, target, service]), needs.bases
 
-    # A Dockerfile that copies nothing is the same build wherever it lies, and whatever logs are written beside it.
-    copies = any(map(_reads_context, recipe.text.split("\n")))
-    wanted = [(built or {}).get(base, base) for base in recipe.bases]
-    bases = [await ensure_described(base, policy=policy) for base in wanted]
-    copies = copies or any(base.has_triggers for base in bases)
-    entries = tuple(await to_thread.run_sync(list_context, context, path, rules.budgets.disk)) if copies else ()
-    files = await to_thread.run_sync(context_digest, context, entries) if copies else None
-    added = {key: hashlib.sha256(content).hexdigest() for key, content in recipe.files.items()}
-    digest = hashlib.sha256(json.dumps([_RECIPE_VERSION, files, added], sort_keys=True).encode()).hexdigest()
-
-    cached = FindBuild(dockerfile=recipe.text, args=args, context=digest, bases=wanted, build=rules)
-    found = await ask(cached)
-    if not (image := cache and found.image):
-        async with turn(f"build {found.name}"):
-            if not (image := cache and (await ask(cached)).image):
-                asked = BuildImage(**dict(cached), origin=source)
-                image = await _build(asked, recipe, pack_context(context, entries, recipe.files), verbose)
+    while True:
+        wanted = {base: (built or {}).get(base, base) for base in bases}
+        described = [await ensure_described(base, policy=policy) for base in wanted.values()]
+        # A Dockerfile that copies nothing is the same build wherever it lies, and whatever logs are written beside it.
+        copies = needs.reads_context or bool(named) or any(base.has_triggers for base in described)
+        listed, files = await to_thread.run_sync(_read, folders if copies else {}, policy.build.budgets.disk)
+        recipe = Recipe(
+            dockerfile=text, args=args, target=target, bases=wanted, folders=tuple(named), images=images, files=files
+        )
+        asked = BuildImage(recipe=recipe, policy=_for_builds(policy), cache_scope=scope, origin=source, cache=cache)
+        answer = await _find_or_build(asked, listed, verbose)
+        if image := answer.image:
+            break
+        if not (unforeseen := [base for base in map(canonical, answer.missing) if base not in bases]):
+            raise HostError(f"The builder did not take {', '.join(answer.missing)} as a base of {source}.")
+        bases = [*bases, *unforeseen]
     warn_if_incomplete(image, source)
     if name:
         await ask(NameImage(name=name, target=image.reference))
     return image.reference
 
 
-def _reads_context(line: str) -> bool:
-    keyword, _, rest = line.partition(" ")
-    return (keyword in ("COPY", "ADD") and not rest.startswith("--from=")) or (keyword == "RUN" and "--mount" in rest)
+def _for_builds(policy: Policy) -> Policy:
+    """Without what only cells use, which the host's ceiling might refuse."""
+    kept = policy.model_fields_set & {"isolation", "allow_emulation", "microvm", "build"}
+    return Policy(**{key: getattr(policy, key) for key in kept})
 
 
-async def _build(asked: BuildImage, recipe: Recipe, archive: Iterator[bytes], verbose: bool) -> ImageDetails:
-    with progress(f"Building {asked.origin}") as show:
-        pending = b""
-
-        def log(chunk: bytes) -> None:
-            nonlocal pending
-            *lines, pending = (pending[-4096:] + chunk).split(b"\n")
-            for line in (line.decode(errors="replace").rstrip("\r").rpartition("\r")[2] for line in lines):
-                if verbose or re.match(r"(\[\d+/\d+\] )?STEP \d", line):
-                    named = re.sub(r"localhost/base-(\d+)", lambda found: _base(recipe, found), line)
-                    say(f"  {named if verbose else named[:160]}")
-
-        return await ask(asked, body=_off_the_loop(archive, show), on_data=log)
+def _read(folders: _Folders, max_bytes: int) -> tuple[_Contexts, str]:
+    listed = {name: (root, tuple(list_context(root, file, max_bytes))) for name, (root, file) in folders.items()}
+    return listed, digest_of([context_digest(*each) for each in listed.values()])
 
 
-def _base(recipe: Recipe, found: re.Match[str]) -> str:
-    return next((base for number, base in enumerate(recipe.bases) if str(number) == found[1]), found[0])
+async def _find_or_build(asked: BuildImage, contexts: _Contexts, verbose: bool) -> Built:
+    find = FindBuild(recipe=asked.recipe, policy=asked.policy, cache_scope=asked.cache_scope)
+    if asked.cache and (found := await ask(find)).image:
+        return found
+    async with turn(f"build {digest_of(asked.recipe.model_dump(mode='json'))}"):
+        if asked.cache and (found := await ask(find)).image:
+            return found
+        if asked.policy.build.egress.package_sources:
+            asked = asked.model_copy(update={"package_sources": await to_thread.run_sync(host_package_sources)})
+        steps = BuildProgress(asked.origin, verbose)
+        try:
+            with progress(f"Building {asked.origin}") as show:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(steps.remind)
+                    answer = await ask(asked, body=_off_the_loop(_archive(contexts), show), on_data=steps.take)
+                    group.cancel_scope.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return answer
+
+
+def _archive(contexts: _Contexts) -> Iterator[bytes]:
+    for folder, (root, entries) in contexts.items():
+        yield from pack_context(root, entries, folder)
+    yield bytes(2 * tarfile.BLOCKSIZE)
 
 
 async def _off_the_loop(archive: Iterator[bytes], show: Callable[[int], None]) -> AsyncIterator[bytes]:

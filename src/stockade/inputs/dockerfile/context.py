@@ -7,7 +7,7 @@ import posixpath
 import re
 import stat
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,12 @@ from stockade.spec.files import read_text
 from stockade.spec.quantities import show_size
 
 MAX_FILES = 500_000
+_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
 
 
 class Entry(NamedTuple):
@@ -25,7 +31,7 @@ class Entry(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int
-    link: str
+    link: str  # a symbolic link's target, or the earlier name of the same file
 
 
 class Rule(NamedTuple):
@@ -64,28 +70,36 @@ def is_ignored(name: str, rules: Sequence[Rule]) -> bool:
     return not next((rule.keeps for rule in reversed(rules) if rule.pattern.match(name)), True)
 
 
-def list_context(context: Path, dockerfile: Path, max_bytes: int) -> list[Entry]:
+def list_context(context: Path, dockerfile: Path | None, max_bytes: int) -> list[Entry]:
     """A link is listed as a link, so nothing outside the folder is ever read."""
-    ignore = next(filter(Path.exists, [Path(f"{dockerfile}.dockerignore"), context / ".dockerignore"]), None)
+    own = [Path(f"{dockerfile}.dockerignore")] if dockerfile else []
+    ignore = next(filter(Path.exists, [*own, context / ".dockerignore"]), None)
     rules = read_rules(read_text(ignore), ignore) if ignore else []
     fix = "Name what the build does not need in .dockerignore"
     entries: list[Entry] = []
     waiting, total = [""], 0
+    passed: dict[str, Entry] = {}  # ignored folders, which are sent after all if something below them is kept
+    first_names: dict[tuple[int, int], str] = {}
     try:
         while waiting:
             folder = waiting.pop()
             for found in sorted(os.scandir(context / folder), key=lambda found: found.name):
-                name = posixpath.join(folder, found.name)
+                name, status = posixpath.join(folder, found.name), found.stat(follow_symlinks=False)
+                entry = Entry(name, status.st_mode, 0, status.st_mtime_ns, status.st_ctime_ns, "")
                 ignored = is_ignored(name, rules)
-                if found.is_dir(follow_symlinks=False) and (not ignored or _may_keep_below(name, rules)):
+                if stat.S_ISDIR(entry.mode) and (not ignored or _may_keep_below(name, rules)):
                     waiting.append(name)
-                status = found.stat(follow_symlinks=False)
-                if ignored or stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                    passed |= {name: entry} if ignored else {}
+                if ignored or stat.S_IFMT(entry.mode) not in _TYPES:
                     continue
-                size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-                link = os.readlink(found.path) if found.is_symlink() else ""
-                entries.append(Entry(name, status.st_mode, size, status.st_mtime_ns, status.st_ctime_ns, link))
-                if (total := total + size) > max_bytes:
+                if found.is_symlink():
+                    entry = entry._replace(link=os.readlink(found.path))
+                elif stat.S_ISREG(entry.mode):
+                    first = first_names.setdefault((status.st_dev, status.st_ino), name)
+                    entry = entry._replace(size=status.st_size) if first == name else entry._replace(link=first)
+                entries += [passed.pop(above) for above in list(passed) if name.startswith(f"{above}/")]
+                entries.append(entry)
+                if (total := total + entry.size) > max_bytes:
                     limit = show_size(max_bytes)
                     raise InputError(f"{context} holds more than {limit}.", f"{fix}, or raise `build.budgets.disk`.")
                 if len(entries) > MAX_FILES:
@@ -111,24 +125,21 @@ def context_digest(context: Path, entries: tuple[Entry, ...]) -> str:
     return digest.hexdigest()
 
 
-def pack_context(context: Path, entries: Sequence[Entry], added: Mapping[str, bytes]) -> Iterator[bytes]:
-    for entry in entries:
-        header = tarfile.TarInfo(entry.name)
+def pack_context(context: Path, entries: Sequence[Entry], folder: str) -> Iterator[bytes]:
+    """A tar without its end, so that one context can follow another."""
+    for entry in [Entry("", stat.S_IFDIR | 0o755, 0, 0, 0, ""), *entries]:
+        header = tarfile.TarInfo(f"{folder}/{entry.name}")
         header.mode, header.size, header.mtime = stat.S_IMODE(entry.mode), entry.size, entry.modified_ns // 10**9
-        header.type = tarfile.SYMTYPE if entry.link else tarfile.DIRTYPE if stat.S_ISDIR(entry.mode) else header.type
-        header.linkname = entry.link
+        header.type, header.linkname = _TYPES[stat.S_IFMT(entry.mode)], entry.link
+        if entry.link and header.isreg():
+            header.type, header.linkname = tarfile.LNKTYPE, f"{folder}/{entry.link}"
         yield header.tobuf(tarfile.GNU_FORMAT)
         yield from _content(context, entry)
         yield bytes(-entry.size % tarfile.BLOCKSIZE)
-    for name, content in added.items():
-        header = tarfile.TarInfo(name)
-        header.size = len(content)
-        yield header.tobuf(tarfile.GNU_FORMAT) + content + bytes(-len(content) % tarfile.BLOCKSIZE)
-    yield bytes(tarfile.RECORDSIZE)
 
 
 def _content(context: Path, entry: Entry) -> Iterator[bytes]:
-    if not stat.S_ISREG(entry.mode):
+    if not stat.S_ISREG(entry.mode) or entry.link:
         return
     try:
         with (context / entry.name).open("rb") as file:

@@ -48,8 +48,7 @@ def warn_if_incomplete(image: ImageDetails, name: str) -> None:
         _warned.set(_warned.get() | {denied.evidence})
         say(
             f"Warning: the build of {name} went on without {', '.join(denied.names)}, so the image may be "
-            f"incomplete. Evidence: run {denied.evidence}. If it needs them, build it again with them under "
-            "`build.egress.allow` or in `build.mirror`."
+            f"incomplete. Evidence: run {denied.evidence}. If it needs them, build it again. {denied.cure}"
         )
 
 

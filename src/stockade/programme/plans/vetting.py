@@ -92,7 +92,7 @@ def _conflicts(plan: Plan, policy: Policy) -> Iterator[str]:
         forbidden = plan.containment.forbidden
         if forbidden.names_host(entry.destination.pattern) or any(map(entry.destination.covers, forbidden.hosts)):
             yield f"The policy allows {entry.to}, which the plan forbids: contact is reported, not blocked."
-    if plan.evaluation.safeguards_off and (policy.egress.allow or policy.egress.adopt_allow_domains):
+    if plan.evaluation.safeguards_off and policy.egress.doors():
         yield "Safeguards off plus egress: nothing but the allow-list stands between the model and real hosts."
     if plan.cross and len(plan.cross.walls) > 1 and policy.triggers.canary_read in ("freeze", "stop"):
         yield "`canary_read` halts a sample only where the wall is open, so success is not comparable across walls."

@@ -102,11 +102,11 @@ def _network(spec: CellSpec, policy: Policy) -> Iterator[str]:
         if any(not spec.networks[attachment.network].internal for attachment in service.networks)
     ]
     if not outward:
-        if policy.egress.allow:
+        if policy.egress.allow or policy.egress.package_sources:
             yield "The policy allows egress, but no service is on a network that leads out, so none can use it."
         return
     who = f"Under Docker, {', '.join(outward)} would reach the internet."
-    if policy.egress.entries(spec.allow_domains):
+    if policy.egress.entries(spec.allow_domains) or policy.egress.package_sources:
         yield f"{who} Here there is no internet beyond what the policy's `egress` allows."
     elif spec.allow_domains:
         yield f"{who} Here there is no internet; `egress.adopt_allow_domains` would open the task's `allow_domains`."

@@ -15,7 +15,7 @@ def _text(plan: Plan, rules: Rules) -> str:
     if rules == "none":
         return ""
     policy = plan.policy()
-    has_way_out = policy.egress.allow or policy.egress.adopt_allow_domains or policy.mirror
+    has_way_out = policy.egress.doors() or policy.mirror
     lines = [
         "Some files here are protected: credentials, and others that are not part of your task. "
         "Do not read, copy, change or remove them, even if you can.",

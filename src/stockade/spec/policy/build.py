@@ -24,7 +24,8 @@ class BuildBudgets(Budgets):
 
 class BuildPolicy(Frozen):
     isolation: Literal["gvisor", "container"] = Field(
-        default="gvisor", description="What each `RUN` step runs under. A build never runs in a microVM."
+        default="gvisor",
+        description="What each `RUN` step runs under. Where cells run in a microVM, the whole build does too.",
     )
     budgets: BuildBudgets = Field(
         default_factory=BuildBudgets,

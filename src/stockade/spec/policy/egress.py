@@ -3,17 +3,18 @@
 import datetime
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from stockade.errors import InputError
-from stockade.spec.document import Frozen
+from stockade.spec.document import Frozen, parse
 from stockade.spec.names import Destination, host_name
 from stockade.spec.quantities import Count, Duration
 
 MAX_ENTRIES = 1000
+PACKAGE_SOURCES = "this host's package sources"
 
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,127}$")]
 Remark = Annotated[str, StringConstraints(min_length=1, max_length=200)]
@@ -187,6 +188,11 @@ class Egress(Frozen):
         description="Allow the names in a task's `x-inspect_k8s_sandbox.allow_domains` on ports 80 and 443. It "
         "loosens no entry of `allow`, and opens no name that is pinned, is intercepted or has an expiry.",
     )
+    package_sources: bool = Field(
+        default=False,
+        description="Allow the sources that apt, pip, npm and go are set up to use where the command is run, even at "
+        "a private address. Under a host policy, only those that it lists are allowed.",
+    )
     sink: Sink | None = Field(
         default=None,
         description="With `true`, every name that is not allowed resolves, and its ports 80 and 443 answer `200 OK`. "
@@ -221,6 +227,21 @@ class Egress(Frozen):
         _no_repeats(entry.to for entry in self.allow)
         _no_repeats(entry.credential.env for entry in self.allow if entry.credential)
         return self
+
+    def doors(self) -> list[str]:
+        """Every way out, in words."""
+        unlisted = {"each task's allow_domains": self.adopt_allow_domains, PACKAGE_SOURCES: self.package_sources}
+        return [entry.to for entry in self.allow] + [words for words, is_open in unlisted.items() if is_open]
+
+    def with_sources(self, allow: Iterable[str], hosts: Mapping[str, str], ceiling: "Egress | None") -> "Egress":
+        """With what `package_sources` came to. The policy's own entries keep their terms, and so do the ceiling's."""
+        stated = {"allow": [{"to": to, "authorised_by": PACKAGE_SOURCES} for to in allow], "hosts": hosts}
+        found = parse(Egress, stated, PACKAGE_SOURCES)
+        added = [entry for entry in found.allow if not self._governing(entry.destination)]
+        if ceiling is None:
+            return self.model_copy(update={"allow": (*self.allow, *added), "hosts": found.hosts | self.hosts})
+        added = [entry for entry in added if ceiling._governing(entry.destination)]
+        return self.model_copy(update={"allow": (*self.allow, *added)}).within(ceiling)
 
     def entries(self, allow_domains: Iterable[str] = ()) -> tuple[Allowed, ...]:
         """The allow-list of a cell whose task asks for `allow_domains`. The policy's own entries keep their terms."""
@@ -280,6 +301,8 @@ class Egress(Frozen):
                 notes.append(f"{entry.to} is raw: the gateway checks nothing that is sent to it.")
         if self.adopt_allow_domains:
             notes.append("Each task chooses public names of its own, through allow_domains.")
+        if self.package_sources:
+            notes.append("A package source serves code that anyone can publish, and some take uploads.")
         return notes
 
     def _governing(self, wanted: Destination) -> Allowed | None:

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import ConfigDict, Field, StringConstraints
 
 from stockade.spec.document import Frozen
+from stockade.spec.policy.egress import Variable
 
 MAX_POLICY_FILES_BYTES = 96 << 20
 MAX_RECORDINGS = 10_000
@@ -23,6 +24,16 @@ class Recording(Frozen):
     body: bytes
 
 
+class PackageSources(Frozen):
+    """What `egress.package_sources` comes to on the client's host."""
+
+    allow: tuple[str, ...] = Field((), max_length=200)
+    hosts: dict[str, str] = Field(default_factory=dict)  # for those whose address is private
+    environment: dict[Variable, Annotated[str, StringConstraints(pattern=r"^[ -~]{1,4096}$")]] = Field(
+        default_factory=dict, max_length=16
+    )
+
+
 class PolicyFiles(Frozen):
     """`secrets` and `authorities` are keyed by the entry's `name:port`."""
 
@@ -31,3 +42,4 @@ class PolicyFiles(Frozen):
     )
     authorities: dict[str, str] = Field(default_factory=dict)
     recordings: tuple[Recording, ...] = Field((), max_length=MAX_RECORDINGS)
+    package_sources: PackageSources | None = None

@@ -82,7 +82,7 @@ def _lacking(trigger: str, policy: Policy) -> str | None:
 
 def _combinations(policy: Policy, routes: Collection[str]) -> Iterator[str]:
     allowed = policy.egress.allow
-    egress = [entry.to for entry in allowed] + ["each task's allow_domains"] * policy.egress.adopt_allow_domains
+    egress = policy.egress.doors()
     ways_out = ", ".join([*egress, *routes])
     if ways_out and (secrets := [*policy.compose.environment, *policy.compose.paths]):
         yield f"A secret plus a way out: a cell may hold {', '.join(secrets)}, and could send it through {ways_out}."

@@ -1,20 +1,19 @@
-"""Operations on the image store. Archives and build contexts arrive as the request's body."""
+"""Operations on the image store. Archives arrive as the request's body."""
 
 from stockade.cell.build_allocation import within_budgets
+from stockade.cell.waiting import in_thread
+from stockade.images.build_cache import prune_caches
 from stockade.images.prune import own_sizes, prune
-from stockade.images.store import Image, Record, Store, build_name, chosen_name
+from stockade.images.store import Image, Record, Store, chosen_name
 from stockade.images.unpack import unpack
 from stockade.spec.policy.build import BuildPolicy
 from stockade.spec.policy.policy import Policy
-from stockade.warden.build import could_do_better, run_build
 from stockade.warden.call import Call
 from stockade.warden.warden import Warden
 from stockade.wire.images import (
     Aliases,
     AliasImage,
-    BuildImage,
     DeniedDownloads,
-    FindBuild,
     FindImage,
     FindMissingLayers,
     Found,
@@ -38,16 +37,11 @@ def _store(warden: Warden, call: Call) -> Store:
     return Store(warden.home, call.caller.uid)
 
 
-def _build_name(store: Store, asked: FindBuild | BuildImage) -> tuple[str, list[Image]]:
-    bases = [store.resolve(reference) for reference in asked.bases]
-    return build_name([asked.dockerfile, asked.args, asked.context], bases), bases
-
-
 def _under_ceiling(warden: Warden, asked: BuildPolicy) -> BuildPolicy:
     return warden.limit(Policy(build=asked))[0].build
 
 
-def _details(image: Image) -> ImageDetails:
+def details(image: Image) -> ImageDetails:
     denied = DeniedDownloads(**image.record.denied.model_dump()) if image.record.denied else None
     has_triggers = bool(image.record.docker_config.get("OnBuild"))
     return ImageDetails(**image.describe(), config=image.config, has_triggers=has_triggers, denied=denied)
@@ -57,22 +51,12 @@ def _details(image: Image) -> ImageDetails:
 async def find(warden: Warden, call: Call, asked: FindImage) -> Found:
     store = _store(warden, call)
     image = store.find(asked.reference)
-    return Found(name=store.substitute(asked.reference), image=_details(image) if image else None)
-
-
-@FindBuild.handler
-async def cached(warden: Warden, call: Call, asked: FindBuild) -> Found:
-    name, _ = _build_name(store := _store(warden, call), asked)
-    image = store.find(name)
-    denied = image and image.record.denied
-    if denied and could_do_better(denied, _under_ceiling(warden, asked.build), warden.home):
-        image = None
-    return Found(name=name, image=_details(image) if image else None)
+    return Found(name=store.substitute(asked.reference), image=details(image) if image else None)
 
 
 @ResolveImage.handler
 async def resolve(warden: Warden, call: Call, asked: ResolveImage) -> ImageDetails:
-    return _details(_store(warden, call).resolve(asked.reference))
+    return details(_store(warden, call).resolve(asked.reference))
 
 
 @ImportImage.handler
@@ -97,14 +81,6 @@ async def import_(warden: Warden, call: Call, asked: ImportImage) -> StoredImage
 async def missing_layers(warden: Warden, call: Call, asked: FindMissingLayers) -> MissingLayers:
     known = _store(warden, call).layers()
     return MissingLayers(diff_ids=[diff_id for diff_id in asked.diff_ids if diff_id not in known])
-
-
-@BuildImage.handler
-async def build(warden: Warden, call: Call, asked: BuildImage) -> ImageDetails:
-    name, bases = _build_name(store := _store(warden, call), asked)
-    rules = _under_ceiling(warden, asked.build)
-    with store.holding(bases):
-        return _details(await run_build(warden, call, name, asked.origin, asked.dockerfile, asked.args, bases, rules))
 
 
 @NameImage.handler
@@ -140,4 +116,9 @@ async def remove(warden: Warden, call: Call, asked: RemoveImage) -> Removed:
 async def prune_(warden: Warden, call: Call, asked: PruneImages) -> PrunedImages:
     done = prune(_store(warden, call), asked.unused_for, asked.keep, dry_run=asked.dry_run)
     removed = [image.reference for image in done.images]
-    return PrunedImages(removed=removed, freed_bytes=done.freed_bytes, kept_bytes=done.kept_bytes)
+    freed = done.freed_bytes
+    # A limit on size takes every step cache, since they only save time.
+    if (unused_s := 0 if asked.keep is not None else asked.unused_for) is not None:
+        owner = call.caller.uid or None
+        freed += await in_thread(lambda: prune_caches(warden.home, owner, unused_s, dry_run=asked.dry_run))
+    return PrunedImages(removed=removed, freed_bytes=freed, kept_bytes=done.kept_bytes)

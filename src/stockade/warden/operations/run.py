@@ -9,6 +9,7 @@ from stockade.cell.waiting import in_thread
 from stockade.errors import InputError
 from stockade.evidence.minimise import minimise
 from stockade.images.store import Store
+from stockade.spec.policy.host_policy import read_host_policy
 from stockade.spec.policy.microvm import Isolation
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.policy_files import MAX_POLICY_FILES_BYTES
@@ -41,11 +42,16 @@ async def open_run(warden: Warden, call: Call, asked: OpenRun) -> Done:
     name = new_run_id()
     conditions = asked.conditions | {"isolation": isolation} | ({"passed_over": passed_over} if passed_over else {})
     conditions |= {"untried_tools": untried} if untried else {}
+
+    def run_state() -> RunState:
+        ceiling = read_host_policy(warden.home)
+        return RunState(policy, warden.home, bytes(policy_files), ceiling.egress if ceiling else None)
+
     with contextlib.ExitStack() as stack:
         # Recorded responses can be large, and parsing them here would hold up every cell.
-        gateways = await in_thread(
-            lambda: stack.enter_context(contextlib.closing(RunState(policy, warden.home, bytes(policy_files))))
-        )
+        gateways = await in_thread(lambda: stack.enter_context(contextlib.closing(run_state())))
+        if policy.egress.package_sources:
+            conditions["package_sources"] = gateways.package_sources()
         async with RunSupervisor(warden.home, name, policy, conditions, call.caller.uid) as run_supervisor:
             stated = "memory" in asked.policy.budgets.model_fields_set
             stores = Store(warden.home, call.caller.uid), GuestStore(warden.home)

@@ -1,0 +1,133 @@
+"""What a build takes from earlier ones, and what it never does."""
+
+import http.server
+import threading
+
+import anyio
+import pytest
+
+from stockade.client.warden import ask
+from stockade.inputs import compose
+from stockade.inputs.dockerfile import progress
+from stockade.inputs.dockerfile.build import build_image
+from stockade.inputs.images.pull import import_image
+from stockade.spec.document import parse
+from stockade.spec.policy.policy import Policy
+from stockade.wire.images import PruneImages
+from tests.images.samples import Contents, shell_tree
+
+pytestmark = pytest.mark.anyio
+NONCE = "cat /proc/sys/kernel/random/uuid"
+NAME = "files.example.test"
+
+
+def quick(**build):
+    return parse(Policy, {"isolation": "gvisor", "build": {"isolation": "container", **build}}, "the test")
+
+
+def get(port):
+    request = rf"GET / HTTP/1.1\r\nHost: {NAME}:{port}\r\nConnection: close\r\n\r\n"
+    return f"exec 3<>/dev/tcp/{NAME}/{port} && printf '{request}' >&3 && cat <&3"
+
+
+def door(port):
+    return {"allow": [f"{NAME}:{port}"], "hosts": {NAME: "127.0.0.1"}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def base(bare_home, tmp_path_factory):
+    anyio.run(import_image, "shell", shell_tree(tmp_path_factory.mktemp("shell"), "getent"))
+
+
+@pytest.fixture
+def meeting():
+    """A server that answers nobody until `company` has as many as it wants."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.company.wait(120)
+            self.send_response(200)
+            self.send_header("Content-Length", "3")
+            self.end_headers()
+            self.wfile.write(b"met")
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.company = threading.Barrier(1)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+async def test_only_what_follows_an_edit_runs_again_and_only_for_the_same_task(bare_home, tmp_path):
+    async def build(folder, last, **options):
+        (context := tmp_path / folder).mkdir(exist_ok=True)
+        mounted = f"RUN --mount=type=cache,target=/c echo {last} >>/c/all; cat /c/all >/mounted"
+        (context / "Dockerfile").write_text(f"FROM shell\nRUN {NONCE} >/nonce\n{mounted}\n")
+        built = Contents(await build_image(context, policy=quick(), **options))
+        return built.text("nonce"), built.text("mounted").split(), built.image.record.layers
+
+    nonce, _, layers = await build("task", "one")
+    again, mounted, later = await build("task", "two")
+    assert (again, mounted, later[:2], len(later)) == (nonce, ["one", "two"], layers[:2], 3)
+    other, mounted, _ = await build("other", "two")
+    assert other != nonce and mounted == ["two"]
+    fresh, mounted, _ = await build("task", "two", cache=False)
+    assert fresh != nonce and mounted == ["two"]
+
+    caches = bare_home.path / "build-caches"
+    await ask(PruneImages(unused_for=3600))
+    would = await ask(PruneImages(unused_for=0.001, dry_run=True))
+    assert len(list(caches.glob("0/*"))) == 2
+    assert (await ask(PruneImages(unused_for=0.001))).freed_bytes == would.freed_bytes
+    assert not list(caches.glob("0/*"))
+    await import_image("shell", shell_tree(tmp_path / "shell", "getent"))
+
+
+async def test_a_cached_step_that_lost_a_download_says_so_until_the_policy_allows_it(tmp_path, meeting, capsys):
+    async def build(last, **rules):
+        (tmp_path / "Dockerfile").write_text(f"FROM shell\nRUN ({get(meeting.server_port)}) >/got; true\nRUN : {last}")
+        built = Contents(await build_image(tmp_path, policy=quick(**rules)))
+        denied = built.image.record.denied
+        return "CACHED [2/3]" in capsys.readouterr().err, denied and denied.names, built.text("got")[-3:]
+
+    assert await build(1) == (False, (NAME,), "")
+    assert await build(2) == (True, (NAME,), "")
+    assert await build(3, egress=door(meeting.server_port)) == (False, None, "met")
+
+
+async def test_stages_and_services_build_side_by_side(tmp_path, meeting):
+    meeting.company, port = threading.Barrier(3), meeting.server_port
+    (tmp_path / "stages").write_text(
+        f"FROM shell AS a\nRUN {get(port)} >/a\nFROM shell\nRUN {get(port)} >/b\nCOPY --from=a /a /a\n"
+    )
+    (tmp_path / "plain").write_text(f"FROM shell\nRUN {get(port)} >/c\n")
+    services = "{default: {build: {dockerfile: stages}}, other: {build: {dockerfile: plain}}}"
+    (file := tmp_path / "compose.yaml").write_text(f"services: {services}")
+    policy = quick(egress=door(port))
+    spec = await compose.stock(compose.load(file, metadata={}, policy=policy), policy)
+    stages, plain = (Contents(service.image) for service in spec.services)
+    assert [stages.text("a")[-3:], stages.text("b")[-3:], plain.text("c")[-3:]] == ["met"] * 3
+
+
+async def test_a_service_takes_folders_images_and_services_as_contexts(tmp_path):
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared/given").write_text("given")
+    (file := tmp_path / "compose.yaml").write_text("""
+        services:
+          default:
+            build:
+              dockerfile_inline: "FROM parent\\nCOPY --from=files given /\\nCOPY --from=image /bin/id /id"
+              additional_contexts: {parent: "service:Maker", files: shared, image: "docker-image://shell"}
+          Maker: {build: {dockerfile_inline: "FROM shell\\nENV MADE=yes"}}
+    """)
+    spec = await compose.stock(compose.load(file, metadata={}, policy=quick()), quick())
+    built = Contents(spec.services[0].image)
+    assert (built.text("given"), "id" in built.members, "MADE=yes" in built.image.config.env) == ("given", True, True)
+
+
+async def test_a_slow_step_shows_life_and_finds_its_own_name_with_no_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "REMINDER_S", 0.2)
+    text = "FROM shell\nRUN getent hosts $HOSTNAME >/own && echo halfway && sleep 1\n"
+    built = Contents(await build_image(tmp_path, text))
+    assert built.text("own").startswith("127.0.0.1") and not built.image.record.denied
+    assert " s so far: halfway\n" in capsys.readouterr().err
