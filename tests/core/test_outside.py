@@ -16,8 +16,9 @@ import pytest
 import stockade
 from stockade.api.run import lone_service
 from stockade.cell.cell import Cell
-from stockade.client.connection import request
+from stockade.client.warden import ask
 from stockade.engine.linux import chrooted
+from stockade.wire.runs import ReportSample
 from tests.core.cells import output, policy_for, sh
 from tests.core.leftovers import cell_processes
 from tests.wardens import wait_until
@@ -73,6 +74,17 @@ async def test_a_time_out_holds_when_the_worker_only_says_that_it_killed(home, r
         wait_until(lambda: not any("7010" in argv for argv in cell_processes(home).values()), 5)
 
 
+async def test_a_command_whose_worker_was_lost_is_never_said_to_have_been_killed(home):
+    """The engine takes a second to report the loss, and the time-out falls within it, unless the machine is busy."""
+    async with stockade.open_run(policy_for("container")) as run, run.cell() as cell:
+        try:
+            result = await sh(cell, "setsid sleep 7014 & kill -9 $PPID; wait", timeout=0.7)
+        except (stockade.CommandTimeoutError, stockade.CellDiedError):
+            wait_until(lambda: not any("7014" in argv for argv in cell_processes(home).values()), 5)
+        else:
+            assert result.returncode == 137 and b"status is unknown" in result.stderr
+
+
 @ON_THE_HOST
 @pytest.mark.parametrize("hindered", [False, True])
 async def test_a_budget_stop_holds_when_init_only_says_that_it_killed(home, runtime, hindered):
@@ -82,7 +94,7 @@ async def test_a_budget_stop_holds_when_init_only_says_that_it_killed(home, runt
         await output(cell, "setsid sleep 7012 >&- 2>&- &" + (" prlimit --pid 1 --nofile=6:6" if hindered else ""))
         with pytest.raises(stockade.CellStoppedError):
             await cell.exec(["true"])
-        await request("watch.report", {"cell": cell.id, "scoring": True})
+        await ask(ReportSample(cell=cell.id, scoring=True))
         if hindered:
             with pytest.raises(stockade.CellDiedError, match="killed from outside"):
                 await cell.exec(["true"])

@@ -142,7 +142,7 @@ async def _perform(
                 ) from None
             if "step" not in refusal.details:
                 raise CellDiedError(f"Service `{service}` cannot take commands: {refusal}") from None
-            if not expired.is_set():
+            if not expired.is_set() or refusal.details["step"] == "lost":  # nobody saw a lost command killed
                 raise
             answer = {"killed": True}
         finally:
