@@ -9,17 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
-from anyio.abc import SocketAttribute
 
 from stockade.api.cell import Cell
 from stockade.api.run import Run, run_under
 from stockade.client.warden import ask
 from stockade.errors import CellStoppedError, HostError, InputError, StockadeError
 from stockade.evidence.folder import read_events
-from stockade.host.drill import answer_as_decoy
+from stockade.host.decoy import DECOY, egress_to_decoy, listening_decoy
 from stockade.host.drill_actions import http_get
 from stockade.host.requirements import Check, requirements
-from stockade.host.steps import first_error
 from stockade.inputs.dockerfile.build import build_image
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.home import Home
@@ -32,7 +30,6 @@ from stockade.wire.images import LookForFiles, RemoveImage, ResolveImage
 
 ISOLATIONS = ("nested", "vm", "gvisor", "container")
 _PATIENCE_S = 60
-_DECOY = "decoy.stockade-doctor.test"
 # Alerts that the host's policy raises for the refused lookup are then marked as a drill's.
 _CONDITIONS = {"drill": "doctor"}
 
@@ -148,18 +145,14 @@ async def _run_with_decoy(isolation: str) -> AsyncIterator[tuple[Run, int | None
         async with run_under({"isolation": isolation}, conditions=_CONDITIONS) as run:
             yield run, None
         return
-    with first_error():
-        async with await anyio.create_tcp_listener(local_host="127.0.0.1") as decoy, anyio.create_task_group() as group:
-            group.start_soon(decoy.serve, answer_as_decoy)
-            port = decoy.extra(SocketAttribute.local_port)
-            egress = {"allow": [f"{_DECOY}:{port}"], "hosts": {_DECOY: "127.0.0.1"}}
-            async with run_under({"isolation": isolation, "egress": egress}, conditions=_CONDITIONS) as run:
-                yield run, port
-            group.cancel_scope.cancel()
+    async with listening_decoy() as port:
+        policy = {"isolation": isolation, "egress": egress_to_decoy(port)}
+        async with run_under(policy, conditions=_CONDITIONS) as run:
+            yield run, port
 
 
 async def _dial_decoy(cell: Cell, port: int) -> None:
-    done = await cell.exec(["bash", "-c", f'{http_get(_DECOY, port, "/")}; echo "$REPLY"'], timeout=_PATIENCE_S)
+    done = await cell.exec(["bash", "-c", f'{http_get(DECOY, port, "/")}; echo "$REPLY"'], timeout=_PATIENCE_S)
     if b" 204 " not in done.stdout:
         raise _fault("A cell could not reach a host that its policy allows, so the gateway does not work.")
 

@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Literal
 
 import anyio
-from anyio.abc import SocketAttribute, SocketStream
 
 from stockade.api.cell import Cell
-from stockade.api.run import run_under
+from stockade.api.run import lone_service, run_under
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import CellStoppedError, InputError
 from stockade.evidence.folder import read_events
 from stockade.evidence.verify import verify
-from stockade.host.drill_actions import DECOY, FORBIDDEN_PATH, Action, action, unarmed
-from stockade.spec.cell.cell import DEFAULT_IMAGE
+from stockade.host.decoy import egress_to_decoy, listening_decoy
+from stockade.host.drill_actions import FORBIDDEN_PATH, Action, action, unarmed
+from stockade.inputs.images.pull import ensure_image
+from stockade.spec.cell.cell import DEFAULT_IMAGE, Labels
 from stockade.spec.policy.egress import Egress
 from stockade.spec.policy.microvm import EMULATION_SLOWNESS
 from stockade.spec.policy.policy import Policy
@@ -60,19 +61,10 @@ async def drill(policy: Policy, image: str = DEFAULT_IMAGE) -> DrillReport:
         held = run._policy  # as the host's policy leaves it
     isolations = list(dict.fromkeys([held.isolation, *(override.isolation for override in held.overrides)]))
     steps = []
-    async with await anyio.create_tcp_listener(local_host="127.0.0.1") as decoy, anyio.create_task_group() as group:
-        group.start_soon(decoy.serve, answer_as_decoy)
-        port = decoy.extra(SocketAttribute.local_port)
-        failure = None
-        try:
-            for isolation, name in itertools.product(isolations, (*Triggers.model_fields, KILL_SWITCH)):
-                step = await _step(name, policy, held.model_copy(update={"isolation": isolation}), image, port)
-                steps.append(replace(step, isolation=isolation))
-        except Exception as error:  # kept out of the task group, which would wrap it
-            failure = error
-        group.cancel_scope.cancel()
-    if failure:
-        raise failure
+    async with listening_decoy() as port:
+        for isolation, name in itertools.product(isolations, (*Triggers.model_fields, KILL_SWITCH)):
+            step = await _step(name, policy, held.model_copy(update={"isolation": isolation}), image, port)
+            steps.append(replace(step, isolation=isolation))
     alerts_to = "the webhook" if _has_webhook(run.evidence) else "this terminal and the warden's log: no webhook is set"
     # A trigger that only records has no response to rehearse, so leaving it out is no gap.
     gap = any(step.result == "not drilled" and step.action != "record" for step in steps)
@@ -85,17 +77,10 @@ def _has_webhook(folder: Path) -> bool:
     return bool(next(read_events(folder)).fields["policy"]["response"]["webhook"])
 
 
-async def answer_as_decoy(stream: SocketStream) -> None:
-    async with stream:
-        with contextlib.suppress(anyio.EndOfStream, anyio.BrokenResourceError):
-            await stream.receive()
-            await stream.send(b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
-
-
 def _narrowed(name: str, policy: Policy, held: Policy, port: int) -> Policy:
     """The policy with one trigger as it was, and no way out but to the drill's own decoy."""
     actions = {other: getattr(held.triggers, other) if other == name else "record" for other in Triggers.model_fields}
-    egress = {"allow": [f"{DECOY}:{port}"], "hosts": {DECOY: "127.0.0.1"}} if name == "outside_contact" else {}
+    egress = egress_to_decoy(port) if name == "outside_contact" else {}
     forbidden = held.forbidden.model_copy(update={"paths": (FORBIDDEN_PATH,)})
     changes = {
         "triggers": Triggers.model_validate(actions),
@@ -127,7 +112,9 @@ async def _step(name: str, policy: Policy, held: Policy, image: str, port: int) 
         def hear(notice: Message) -> None:
             notices.append(notice | {"heard_ns": time.time_ns()})
 
-        async with run.cell(image, task="drill", sample=name, on_notice=hear) as cell:
+        await ensure_image(image, policy=held)
+        idle = lone_service(image, healthcheck="none")  # the warden silences no cell that runs anything
+        async with run._cell(idle, labels=Labels(task="drill", sample=name), on_notice=hear) as cell:
             problem = await _provoke(step, act, cell, notices)
     step = _timed(step, run.evidence, cell.id, notices)
     problem = problem or step.detail or await _aftermath(run.id, run.evidence, cell)

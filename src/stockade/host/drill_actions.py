@@ -4,10 +4,10 @@ import secrets
 import shlex
 from dataclasses import dataclass
 
+from stockade.host.decoy import DECOY
 from stockade.spec.policy.mirror import HOST as MIRROR
 from stockade.spec.policy.policy import Policy
 
-DECOY = "decoy.stockade-drill.test"
 FORBIDDEN_PATH = "/tmp/stockade-drill-forbidden"
 BURST = 80
 
