@@ -73,12 +73,13 @@ async def test_files_and_input_are_binary_safe_under_any_name(cell):
     assert (await cell.exec(["cmp", "-", name], input=data)).returncode == 0
 
 
+@pytest.mark.every_isolation
 async def test_a_time_out_kills_the_whole_tree_and_runs_it_once(cell, patience):
     escapes = "(setsid sh -c 'trap \"\" TERM; sleep {0}' &); setsid sleep {0} & sleep {0} &"
     await sh(cell, escapes.format(7001))
     await until_running(cell, 7001, 3)  # the control: without a time-out, these outlive their command
     with pytest.raises(stockade.CommandTimeoutError) as caught:
-        await sh(cell, f"echo ran >>/tmp/runs; {escapes.format(7002)} echo so far; wait", timeout=2 * patience)
+        await sh(cell, f"echo ran >>/tmp/runs; {escapes.format(7002)} echo so far; wait", timeout=patience + 2)
     assert caught.value.output == b"so far\n"
     assert (await running(cell, 7002), await running(cell, 7001)) == (0, 3)
     assert await cell.read_file("/tmp/runs") == b"ran\n"
