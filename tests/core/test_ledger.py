@@ -1,6 +1,7 @@
 """What a sweep says of a process that outlived its site. It is a `sleep` that the test starts under the site's ids."""
 
 import contextlib
+import errno
 import os
 import subprocess
 import sys
@@ -93,3 +94,18 @@ async def test_an_entry_that_cannot_be_understood_is_kept_and_not_called_clean(t
     (path := home.ledger / "0123456789ab.json").write_text(entry)
     (verdict,) = (await ledger.sweep()).values()
     assert not verdict["verified"] and str(path) in verdict["failures"][0] and path.exists()
+
+
+@pytest.mark.parametrize("step", ["_mounts", "_processes", "_loop_devices"])
+async def test_a_search_that_fails_still_gives_the_verdict_that_ends_a_cells_record(tmp_path, monkeypatch, step):
+    def fail(allocation):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    ledger = Ledger(Home(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(teardown, step, fail)
+        async with ledger.allocation("a test") as allocation:
+            pass
+    assert not allocation.teardown["verified"] and "Too many open files" in allocation.teardown["failures"][-1]
+    assert not is_free(allocation) and await ledger.sweep() == {allocation.id: GONE}
+    ledger.cgroup.destroy()

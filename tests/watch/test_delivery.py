@@ -11,6 +11,7 @@ from stockade.evidence.verify import verify
 from stockade.spec.home import Home
 from stockade.spec.policy.policy import Policy
 from stockade.warden.supervision.alert_sender import resume
+from stockade.warden.supervision.allowance import Allowance
 from stockade.warden.supervision.run_supervisor import RunSupervisor
 from tests.watch.receivers import Rsyslog, until, webhook
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.anyio
 
 
 def watching(tmp_path, uid=0, conditions=None, **response):
-    return RunSupervisor(Home(tmp_path), "run-1", Policy(response=response), conditions or {}, uid)
+    return RunSupervisor(Home(tmp_path), "run-1", Policy(response=response), conditions or {}, uid, Allowance())
 
 
 def alert(watch, detail):
@@ -114,4 +115,4 @@ async def test_only_the_runs_user_can_read_its_record_and_cannot_change_it(tmp_p
 async def test_only_root_pins_a_name_to_an_address(tmp_path):
     policy = Policy(egress={"hosts": {"own.example.test": "127.0.0.1"}})
     with pytest.raises(InputError, match="Only root may pin"):
-        await RunSupervisor(Home(tmp_path), "run-1", policy, {}, 1234).__aenter__()
+        await RunSupervisor(Home(tmp_path), "run-1", policy, {}, 1234, Allowance()).__aenter__()

@@ -80,3 +80,17 @@ async def test_a_flood_is_bounded_and_counted_and_hides_no_trigger(home):
     assert dropped and dropped + len(recorded(run, "process.exec")) == cell.summary["counts"]["process.exec"] > 300
     assert recorded(run, "canary.read") and cell.summary["gaps"]
     assert (run.evidence / "events.jsonl").stat().st_size < 100_000
+
+
+async def test_a_teardown_that_fails_raises_an_alert(spare_home):
+    with webhook() as hook, running_warden(spare_home):
+        async with open_run(PLAIN | {"response": {"webhook": hook.url}}) as run:
+            async with run.cell():
+                pass
+            with contextlib.ExitStack() as mounts:
+                async with run.cell() as cell:
+                    mounts.enter_context(small_disk(spare_home.cells / cell.id / "in-the-way"))
+    assert not cell.summary["teardown"]["verified"]
+    (alert,) = hook.taken
+    assert "teardown.failed" in alert["text"] and alert["event"]["cell"] == cell.id
+    assert any("in-the-way" in each for each in alert["event"]["fields"]["survivors"])

@@ -1,6 +1,7 @@
 """Destroys an allocation, then looks for survivors by other means than those that destroyed it."""
 
 import contextlib
+import errno
 import os
 import shutil
 import time
@@ -20,16 +21,23 @@ def destroy(allocation: Allocation) -> dict[str, Any]:
         allocation.cgroup.destroy()
     except OSError as error:
         failures.append(f"cgroup: {error}")
-    # Removing a tree with a mount in it would reach into whatever is mounted there.
-    if allocation.directory.exists() and not _mounts(allocation):
-        try:
+    try:
+        # Removing a tree with a mount in it would reach into whatever is mounted there.
+        if allocation.directory.exists() and not _mounts(allocation):
             shutil.rmtree(allocation.directory)
-        except OSError as error:
-            failures.append(f"directory: {error}")
+    except OSError as error:
+        failures.append(f"directory: {error}")
     deadline = time.monotonic() + (0 if failures else _SETTLE_S)
-    while (found := survivors(allocation)) and time.monotonic() < deadline:
-        time.sleep(0.005)
+    try:
+        while (found := survivors(allocation)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+    except OSError as error:
+        return unverified(*failures, f"the search for survivors: {error}")
     return {"verified": not found, "survivors": found, "failures": failures}
+
+
+def unverified(*failures: str) -> dict[str, Any]:
+    return {"verified": False, "survivors": [], "failures": list(failures)}
 
 
 def survivors(allocation: Allocation) -> list[str]:
@@ -58,9 +66,12 @@ def _mounts(allocation: Allocation) -> list[str]:
 def _loop_devices(allocation: Allocation) -> list[str]:
     found = []
     for name in os.listdir("/sys/block"):
-        with contextlib.suppress(OSError):
+        try:
             if allocation.id.encode() in _read(f"/sys/block/{name}/loop/backing_file"):
                 found.append(f"loop device {name}")
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV, errno.ENXIO):  # not a loop device, or no longer one
+                raise
     return found
 
 

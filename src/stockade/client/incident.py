@@ -1,6 +1,7 @@
 """Responds to an incident. A trigger has often destroyed the cell before anyone comes, so the record is read too."""
 
 from collections.abc import Sequence
+from os.path import isfile
 
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
@@ -14,7 +15,8 @@ from stockade.wire.orders import Contain
 async def respond(names: Sequence[str], everything: bool, reason: str | None) -> Message:
     """`cells` were alive until now. `ended` are the cells of the named runs that had a signal or a stop earlier."""
     home = Home.from_environment()
-    on_record = [name for name in dict.fromkeys(names) if "/" not in name and (home.evidence / name / SEAL).exists()]
+    # Another user's evidence cannot be read, and then only the live cells are reported.
+    on_record = [name for name in dict.fromkeys(names) if "/" not in name and isfile(home.evidence / name / SEAL)]
     contained = await ask(Contain(names=list(names), all=everything, reason=reason, may_be_over=on_record))
     just_now = {row.cell for row in contained.cells}
     cells = [row.model_dump(mode="json", exclude={"exposure"}) | row.exposure for row in contained.cells]

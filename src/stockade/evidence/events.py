@@ -98,6 +98,7 @@ KINDS = {
     "cell.held": Kind("chain", "", False),  # the kernel confirms that a freeze or a stop has stilled every process
     "cell.thawed": Kind("chain", "by", False),
     "cell.stopped": Kind("chain", "by name reason", False),  # by: budget, trigger, operator, harness or fault
+    "teardown.failed": Kind("persistence", "allocation survivors failures", False),
     "capture": Kind("chain", "file bytes sha256", False),
     "alert.sent": Kind("chain", "cause", False),  # the webhook took the record whose seq is `cause`
     "operator": Kind("chain", "action uid pid reason", False),

@@ -38,7 +38,8 @@ def print_incident(result: Message) -> None:
             else f"NOT {each['file']}: {each['error']}"
             for each in cell["captures"]
         ]
-        revoked = ", ".join(cell["credentials"]) or "none were issued"
+        unnamed = "any that were issued" if cell.get("withheld") else "none were issued"
+        revoked = ", ".join(cell["credentials"]) or unnamed
         # A cell's credentials are good only at its own gateway, which ends with it.
         done = {step: taken or teardown.get("verified") for step, taken in cell["cut_off"].items()}
         sections = {
@@ -53,6 +54,9 @@ def print_incident(result: Message) -> None:
             "Contact": cell["contacts"],
             "Destroyed": ["verified" if teardown.get("verified") else f"NOT VERIFIED ({left}): run `stockade gc`"],
         }
+        if cell.get("withheld"):
+            for title in ("Rotate", "Reachable", "Reached"):
+                sections[title] = ["shown only to root and the run's owner"]
         print(printable(f"Cell {cell['cell']} of run {cell['run']}: {cell['task']} {cell['sample'] or ''}".rstrip()))
         for title, lines in sections.items():
             for number, line in enumerate(lines):

@@ -8,7 +8,7 @@ import json
 import logging
 import random
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,9 @@ class Ledger:
             directory.mkdir(mode=0o700, exist_ok=True)
 
     @contextlib.asynccontextmanager
-    async def allocation(self, label: str) -> AsyncIterator[Allocation]:
+    async def allocation(
+        self, label: str, on_verdict: Callable[[str, dict[str, Any]], None] | None = None
+    ) -> AsyncIterator[Allocation]:
         name = secrets.token_hex(6)
         allocation = self._allocation(name, self._take_any_block(name))
         self._live.add(name)
@@ -52,8 +54,11 @@ class Ledger:
             try:
                 await in_thread(lambda: self._destroy(allocation))
             finally:
+                allocation.teardown = allocation.teardown or teardown.unverified("its teardown did not finish")
                 self._live.discard(name)
                 self._free_block_if_gone(allocation)
+                if on_verdict:
+                    on_verdict(name, allocation.teardown)
 
     async def sweep(self) -> dict[str, dict[str, Any]]:
         """Destroy each allocation with no living owner. Folders and cgroups count too, should an entry be lost."""
@@ -117,7 +122,7 @@ class Ledger:
         if verdict["verified"]:
             self._entry(allocation.id).unlink(missing_ok=True)
         else:
-            log.error("site %s was not wholly destroyed: %s", allocation.id, verdict)
+            log.error("alert: allocation %s was not wholly destroyed: %s", allocation.id, verdict)
             with contextlib.suppress(OSError):
                 place_hold(self._home, f"the destruction of cell {allocation.id} was not verified")
         return verdict

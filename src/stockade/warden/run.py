@@ -101,7 +101,7 @@ class LiveRun:
                 allow_emulation=engine_spec.allow_emulation,
             )
         async with (
-            self.ledger.allocation(f"a cell of {engine_spec.task}") as allocation,
+            self.ledger.allocation(f"a cell of {engine_spec.task}", self.run_supervisor.check_teardown) as allocation,
             start_engine(allocation, engine_spec, hypervisor) as started_engine,
         ):
             yield started_engine

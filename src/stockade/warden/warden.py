@@ -14,6 +14,7 @@ from stockade.warden.memory import Memory
 from stockade.warden.principal import Principal
 from stockade.warden.remains import Remains
 from stockade.warden.run import LiveRun
+from stockade.warden.supervision.allowance import Allowance
 
 
 class Warden:
@@ -24,6 +25,7 @@ class Warden:
         self.remains = Remains(home)
         self.swept_at_start: dict[str, Any] = {}  # for the first `gc`, which may be what started this warden
         self.runs: dict[str, LiveRun] = {}
+        self._allowances: dict[int, Allowance] = {}
 
     @property
     def cells(self) -> dict[str, Cell]:
@@ -39,6 +41,15 @@ class Warden:
         if caller.is_remote and (held := read_hold(self.home)):
             fix = "Find out what happened. If the host is sound, run `sudo stockade hosts clear` on it."
             raise HostError(f"This host is out of use: {held.reason}.", fix)
+
+    def allowance(self, caller: Principal) -> Allowance:
+        """Root's has no limit, since root can change the ceiling."""
+        if caller.is_root:
+            return Allowance()
+        if caller.uid not in self._allowances:
+            self._allowances[caller.uid] = Allowance(self.home.path / "allowances" / f"{caller.uid}.json")
+        self._allowances[caller.uid].limit_to((read_host_policy(self.home) or Policy()).budgets.run)
+        return self._allowances[caller.uid]
 
     def find_run(self, name: str, caller: Principal) -> LiveRun:
         if (run := self.runs.get(name)) and caller.may_use(run.uid) and not run.closing:

@@ -48,6 +48,20 @@ class _Target(NamedTuple):
         summary = self.cell.summary
         return KilledCell(**dict(self.row()), teardown=summary.result()["teardown"] if summary.done() else None)
 
+    def contained(self, *, withheld: bool) -> ContainedCell:
+        """Anyone may stop a cell, but its policy and what it did are for root and its owner."""
+        stop = _stop(self.cell)
+        if stop and withheld and stop.by != "operator":
+            stop = Stop(by=stop.by, name=stop.name, reason=f"{stop.by}: {stop.name}")
+        return ContainedCell(
+            **dict(self.killed()),
+            isolation=self.cell.cell.isolation,
+            signals=dict(self.cell.signals),
+            stop=stop,
+            evidence=str(self.run.record.folder),
+            exposure=self.run.exposure(self.cell, withheld=withheld) | {"withheld": withheld},
+        )
+
 
 def _targets(warden: Warden) -> dict[str, _Target]:
     runs = (run.run_supervisor for run in warden.runs.values())
@@ -98,18 +112,8 @@ async def kill(warden: Warden, call: Call, asked: Kill) -> Killed:
 
 @Contain.handler
 async def incident(warden: Warden, call: Call, asked: Contain) -> Contained:
-    rows = [
-        ContainedCell(
-            **dict(each.killed()),
-            isolation=each.cell.cell.isolation,
-            signals=dict(each.cell.signals),
-            stop=_stop(each.cell),
-            evidence=str(each.run.record.folder),
-            exposure=each.run.exposure(each.cell),
-        )
-        for each in await _destroy(warden, call.caller, asked, "incident", "memory")
-    ]
-    return Contained(cells=rows)
+    targets = await _destroy(warden, call.caller, asked, "incident", "memory")
+    return Contained(cells=[each.contained(withheld=not call.caller.may_use(each.run.uid)) for each in targets])
 
 
 @Freeze.handler
@@ -169,10 +173,12 @@ async def drill(warden: Warden, call: Call, asked: Drill) -> DrilledCell:
     if not run.conditions.get("drill"):
         raise InputError(f"Cell {asked.cell} is not part of a drill.")
     if asked.silence:
-        run.operator("silence", call.caller.uid, call.caller.pid, "a drill", asked.cell)
         cell.silence()
+        run.operator("silence", call.caller.uid, call.caller.pid, "a drill", asked.cell)
     if asked.release:
-        cell.halt("operator", "drill", "the drill is over", alert=False)
+        # Anyone can call a run a drill, and someone else may be holding this cell to look at it.
+        is_root = call.caller.is_root
+        cell.halt("operator", "drill", "the drill is over", preserve=None if is_root else "disk", alert=not is_root)
     return DrilledCell(signals=dict(cell.signals), held=cell.held, canaries=list(cell.cell.sensors.canary_values))
 
 

@@ -52,7 +52,8 @@ async def open_run(warden: Warden, call: Call, asked: OpenRun) -> Done:
         gateways = await in_thread(lambda: stack.enter_context(contextlib.closing(run_state())))
         if policy.egress.package_sources:
             conditions["package_sources"] = gateways.package_sources()
-        async with RunSupervisor(warden.home, name, policy, conditions, call.caller.uid) as run_supervisor:
+        allowance = warden.allowance(call.caller)
+        async with RunSupervisor(warden.home, name, policy, conditions, call.caller.uid, allowance) as run_supervisor:
             stated = "memory" in asked.policy.budgets.model_fields_set
             stores = Store(warden.home, call.caller.uid), GuestStore(warden.home)
             run = LiveRun(

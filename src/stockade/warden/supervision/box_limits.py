@@ -39,7 +39,9 @@ class BoxLimits:
 
     def found(self, stop: Fields | None) -> list[Fields]:
         """`stop` is what ended the cell. A budget of effort that somebody chose is the evaluation's, not the box's."""
-        if stop and stop["by"] == "budget":
+        if stop and stop["by"] == "budget" and stop["reason"].startswith("the host's"):  # other runs may have spent it
+            self._add("budget", stop["name"], stop["reason"])
+        elif stop and stop["by"] == "budget":
             name = stop["name"]
             budgets = self._budgets.run if stop["reason"].startswith("the run's") else self._budgets
             if getattr(budgets, name, None) == getattr(type(budgets)(), name, None):

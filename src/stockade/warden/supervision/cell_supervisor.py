@@ -145,9 +145,14 @@ class CellSupervisor:
         self.scoring = True
 
     def silence(self) -> None:
-        """For a drill. A cell that nobody is watching has no egress, takes no commands and does not live long."""
-        if self._silenced or self.meter.used["commands"]:
-            raise InputError(f"Cell {self.cell.id} has been used, so its sensors cannot be silenced.")
+        """For a drill. A cell that nobody is watching has never run anything, never will, and does not live long."""
+        config = self.cell.cell_config
+        runs_something = any(not service.idle or config.healthcheck(service) for service in config.services.values())
+        if self._silenced or self.meter.used["commands"] or self._scoring_commands or runs_something:
+            raise InputError(
+                f"Cell {self.cell.id} has run a command, a main process or a health check, or is silent already, "
+                "so its sensors cannot be silenced."
+            )
         self._silenced = True
         self._cut_off()
         self.cell.sensors.silence()
@@ -166,6 +171,10 @@ class CellSupervisor:
             "evidence": "Free some space under STOCKADE_HOME, or make it writable, and run again.",
         }
         fix = fixes.get(self.stop["name" if self.stop["by"] == "fault" else "by"])
+        if self.stop["by"] == "budget" and self.stop["reason"].startswith("the host's"):
+            fix = (
+                "Ask root to raise it in host-policy.yaml, or wait until that file's `budgets.run.wall_clock` is over."
+            )
         fix = fix or f"See what happened: stockade evidence show {self._record.folder}"
         return CellStoppedError(f"Cell {self.cell.id} was stopped: {self.stop['reason']}.", fix)
 
@@ -176,7 +185,7 @@ class CellSupervisor:
         self.stop = {"by": "budget", "name": overrun.budget, "reason": str(overrun)}
         self._cut_off()
         self._record.add(self.cell.id, "budget", overrun._asdict() | {"reported": overrun.budget in REPORTED})
-        self._record.add(self.cell.id, "cell.stopped", self.stop, alert=overrun.scope == "run")
+        self._record.add(self.cell.id, "cell.stopped", self.stop, alert=overrun.scope != "cell")
         self._notify("stopped", self.stop | {"limit": overrun.limit, "used": overrun.used})
         self._start(self._wind_down())
 

@@ -10,25 +10,26 @@ REPORTED = ("tokens", "tool_calls")  # the harness's word: the warden cannot see
 
 class Overrun(NamedTuple):
     budget: str
-    scope: str  # cell or run
+    scope: str  # cell, run or user
     limit: float
     used: float
 
     def __str__(self) -> str:
         unit = " s" if self.budget == "wall_clock" else ""
         source = ", as the harness reports" if self.budget in REPORTED else ""
+        if self.scope == "user":
+            return f"the host's `budgets.run.{self.budget}` of {self.limit:.15g}, shared by your runs, ran out{source}"
         return f"the {self.scope}'s `{self.budget}` budget of {self.limit:.15g}{unit} ran out{source}"
 
 
 class Meter:
-    def __init__(self, budgets: Budgets | RunBudgets) -> None:
-        self._budgets = budgets
-        self._scope = "run" if isinstance(budgets, RunBudgets) else "cell"
+    def __init__(self, budgets: Budgets | RunBudgets, scope: str = "cell") -> None:
+        self.budgets, self._scope = budgets, scope
         self.used: Counter[str] = Counter()
         self._minute: deque[float] = deque()
 
     def overrun(self, budget: str, used: float) -> Overrun:
-        return Overrun(budget, self._scope, getattr(self._budgets, budget), used)
+        return Overrun(budget, self._scope, getattr(self.budgets, budget), used)
 
     def add(self, budget: str, amount: int) -> Overrun | None:
         self.used[budget] += amount

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import platform
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Self
 from urllib.parse import urlsplit
 
@@ -18,6 +18,7 @@ from stockade.spec.policy.host_policy import refuse_roots_keys
 from stockade.spec.policy.policy import Policy
 from stockade.spec.versions import VERSION
 from stockade.warden.supervision.alert_sender import resume
+from stockade.warden.supervision.allowance import Allowance
 from stockade.warden.supervision.cell_supervisor import CellSupervisor
 from stockade.warden.supervision.exposure import exposure
 from stockade.warden.supervision.meters import Meter, Overrun
@@ -34,12 +35,15 @@ log = logging.getLogger(__name__)
 
 
 class RunSupervisor:
-    def __init__(self, home: Home, run_id: str, policy: Policy, conditions: Fields, uid: int) -> None:
+    def __init__(
+        self, home: Home, run_id: str, policy: Policy, conditions: Fields, uid: int, allowance: Allowance
+    ) -> None:
         self.run_id, self.policy, self.conditions, self.uid = run_id, policy, conditions, uid
         self.supervisors: dict[str, CellSupervisor] = {}
         self._home = home
         self._rules = RunRules(policy.forbidden)
-        self._meter = Meter(policy.budgets.run)
+        self._meter = Meter(policy.budgets.run, "run")
+        self._allowance = allowance
         self._refusal: Exception | None = None  # why no more cells may start
         self._cells = 0
         self._slots = _slots(policy)
@@ -67,6 +71,7 @@ class RunSupervisor:
     async def __aexit__(self, *_: object) -> None:
         self._ticking.cancel()
         self._deadline.cancel()
+        self._allowance.save()
         try:
             await self.record.alerts_sent()
         finally:
@@ -80,10 +85,16 @@ class RunSupervisor:
 
     @contextlib.asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
-        """Held for a cell's life. A cell beyond the run's limit waits its turn."""
-        if self._free.locked() and not self._refusal:
-            self.record.add(None, "cell.queued", {"limit": self._slots})
-        async with self._free:
+        """Held for a cell's life. A cell beyond the run's limit, or its user's, waits its turn."""
+
+        def queued() -> None:
+            if not self._refusal:
+                self.record.add(None, "cell.queued", {"limit": self._slots})
+
+        if self._free.locked():
+            queued()
+        async with self._free, self._allowance.room_for(self.policy.budgets, queued):
+            self._heed_allowance()
             if self._refusal:
                 # The error may end the whole evaluation, so it waits for the cells that are still being scored.
                 if scoring := [
@@ -130,7 +141,7 @@ class RunSupervisor:
             supervisor.count_scoring_command()
         else:
             now = asyncio.get_running_loop().time()
-            self._enforce(supervisor, supervisor.meter.command(now), self._meter.command(now))
+            self._charge(supervisor, lambda meter: meter.command(now))
             supervisor.check()
         supervisor.observe(kind, "warden", fields)
         supervisor.check()
@@ -164,9 +175,18 @@ class RunSupervisor:
         supervisor.summary.set_result(summary)
         return summary
 
-    def exposure(self, supervisor: CellSupervisor) -> Fields:
-        allowed = self.policy.egress.entries(supervisor.cell.cell_config.spec.allow_domains)
+    def check_teardown(self, allocation: str, verdict: Fields) -> None:
+        """For a spare microVM and a cell that never started too, which have no `cell.end`."""
+        if not verdict["verified"]:
+            cell = allocation if allocation in self.supervisors else None
+            self.record.add(cell, "teardown.failed", minimise({"allocation": allocation} | verdict), alert=True)
+
+    def exposure(self, supervisor: CellSupervisor, *, withheld: bool = False) -> Fields:
+        """With `withheld`, it names the run's owner and nothing from the run's policy."""
         done = {"cut_off": supervisor.cut_off, "captures": supervisor.captures}
+        if withheld:
+            return done | exposure(Policy(), (), self.uid) | {"reached": {}}
+        allowed = self.policy.egress.entries(supervisor.cell.cell_config.spec.allow_domains)
         return done | exposure(self.policy, allowed, self.uid) | {"reached": dict(supervisor.reached)}
 
     def operator(self, action: str, uid: int, pid: int, reason: str | None, cell: str | None = None) -> None:
@@ -177,13 +197,18 @@ class RunSupervisor:
 
     def _spend(self, supervisor: CellSupervisor, budget: str, amount: int) -> None:
         if amount > 0:
-            self._enforce(supervisor, supervisor.meter.add(budget, amount), self._meter.add(budget, amount))
+            self._charge(supervisor, lambda meter: meter.add(budget, amount))
 
-    def _enforce(self, supervisor: CellSupervisor, of_cell: Overrun | None, of_run: Overrun | None) -> None:
+    def _charge(self, supervisor: CellSupervisor, charge: Callable[[Meter], Overrun | None]) -> None:
+        of_cell, of_run, of_user = map(charge, (supervisor.meter, self._meter, self._allowance.meter))
         if of_cell and supervisor.cell.id in self.supervisors:
             supervisor.exceed(of_cell)
-        if of_run:
-            self._exceed_run(of_run)
+        if overrun := of_run or of_user:
+            self._exceed_run(overrun)
+
+    def _heed_allowance(self) -> None:
+        if overrun := self._allowance.overrun():
+            self._exceed_run(overrun)
 
     def _exceed_run(self, overrun: Overrun) -> None:
         self.refuse_cells(str(overrun))
@@ -205,6 +230,7 @@ class RunSupervisor:
     async def _tick(self) -> None:
         for tick in itertools.count(1):
             await asyncio.sleep(TICK_S)
+            self._heed_allowance()
             for supervisor in list(self.supervisors.values()):
                 try:
                     supervisor.events.tick()
