@@ -73,11 +73,11 @@ def new_connection(world, cell, port):
 
 async def attaching(world, run):
     """All that the gateway does while a cell starts. The engine starts meanwhile, so this is an upper bound."""
-    async with world.ledger.allocation("a benchmark") as site, contextlib.AsyncExitStack() as stack:
+    async with world.ledger.allocation("a benchmark") as allocation, contextlib.AsyncExitStack() as stack:
         outer = new_network()
         stack.callback(os.close, outer)
         began = time.perf_counter()
-        await stack.enter_async_context(attach(site, outer, run, observe=print))
+        await stack.enter_async_context(attach(allocation, outer, run, observe=print))
         return (time.perf_counter() - began) * 1000
 
 
@@ -92,7 +92,7 @@ async def cell_starts():
 
 
 def proportional_mib(cell):
-    rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in cell.site.cgroup.pids()]
+    rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in cell.allocation.cgroup.pids()]
     return round(sum(int(text.partition("Pss:")[2].split()[0]) for text in rollups) / 1024, 1)
 
 

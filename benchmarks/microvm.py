@@ -1,10 +1,10 @@
-"""What Stockade adds to a bare monitor, and what the pool saves.
+"""What Stockade adds to a bare hypervisor, and what the pool saves.
 
     sudo python benchmarks/microvm.py [--isolation vm nested] [--rounds 9]
 
-It needs `stockade setup`. It uses the monitor that a cell would get: with KVM where that works, else under emulation,
-and it says which. The bare side is that monitor with no jail, cgroup or warden. It boots the same kernel and root, and
-a shell script starts the same container under the same runtime, with no sensors. The sides take turns.
+It needs `stockade setup`. It uses the hypervisor that a cell would get: with KVM where that works, else under
+emulation, and it says which. The bare side is that hypervisor with no jail, cgroup or warden. It boots the same kernel
+and root, and a shell script starts the same container under the same runtime, with no sensors. The sides take turns.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def bare_container(isolation: str) -> dict:
     return configuration
 
 
-def bare_machine(monitor, isolation: str, folder: Path) -> Machine:
+def bare_machine(hypervisor, isolation: str, folder: Path) -> Machine:
     store = GuestStore(HOME)
     root, kernel = store.root(), store.kernel("stock")
     files = initramfs.boot_files(store, root, kernel)
@@ -94,7 +94,7 @@ def bare_machine(monitor, isolation: str, folder: Path) -> Machine:
         script = script.replace(only_for_the_engine, b"# ")
     files["init"] = script
     runtime, flags = ("runsc", ["--ignore-cgroups"]) if isolation == "nested" else ("runc", [])
-    command = " ".join([*runtime_command(runtime, monitor), *flags])
+    command = " ".join([*runtime_command(runtime, hypervisor), *flags])
     files["stockade/bare.sh"] = BARE_SCRIPT.format(runtime=command, execs="x " * EXECS).encode()
     files["stockade/config.json"] = json.dumps(bare_container(isolation)).encode()
     (folder / "initramfs").write_bytes(initramfs.pack(files))
@@ -110,24 +110,24 @@ def bare_machine(monitor, isolation: str, folder: Path) -> Machine:
         folder / "initramfs",
         (*disks, Disk(Store(HOME).resolve(DEFAULT_IMAGE).disks[0])),
         guest_memory_mib(Budgets()),
-        guest_cpus(Budgets(), monitor.max_cpus),
+        guest_cpus(Budgets(), hypervisor.max_cpus),
         network_namespace=None,
     )
 
 
-def bare(monitor, isolation: str) -> tuple[float, float]:
+def bare(hypervisor, isolation: str) -> tuple[float, float]:
     """Seconds until the container runs, and for one exec in it."""
     with tempfile.TemporaryDirectory(dir=HOME.path) as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        machine, descriptors = bare_machine(monitor, isolation, folder), []
-        if monitor.name == "qemu":
+        machine, descriptors = bare_machine(hypervisor, isolation, folder), []
+        if hypervisor.name == "qemu":
             disks = [stack.enter_context(d.path.open("r+b" if d.writable else "rb")).fileno() for d in machine.disks]
             channel, _ = (stack.enter_context(end).fileno() for end in socket.socketpair())
-            argv = monitor.argv(machine, str(machine.kernel), str(machine.initramfs))
-            argv, descriptors = argv + monitor.devices(machine, disks, channel, []), [*disks, channel]
+            argv = hypervisor.argv(machine, str(machine.kernel), str(machine.initramfs))
+            argv, descriptors = argv + hypervisor.devices(machine, disks, channel, []), [*disks, channel]
             firmware = [
                 word
-                for inside, path in monitor.files.items()
+                for inside, path in hypervisor.files.items()
                 if inside.startswith("/firmware")
                 for word in ("--ro-bind", path, inside)
             ]
@@ -160,12 +160,12 @@ async def in_stockade(run) -> tuple[float, float]:
     return ready, statistics.median(execs)
 
 
-async def measure(monitor, isolation: str, rounds: int) -> dict[str, list[float]]:
+async def measure(hypervisor, isolation: str, rounds: int) -> dict[str, list[float]]:
     policy = {"isolation": isolation, "allow_emulation": True}
     samples: dict[str, list[float]] = collections.defaultdict(list)
     async with stockade.open_run(policy) as run:
         for _ in range(rounds):
-            taken = await anyio.to_thread.run_sync(bare, monitor, isolation) + await in_stockade(run)
+            taken = await anyio.to_thread.run_sync(bare, hypervisor, isolation) + await in_stockade(run)
             for name, seconds in zip(("bare_start", "bare_exec", "cold_start", "exec"), taken, strict=True):
                 samples[name].append(seconds)
     async with stockade.open_run(policy | {"microvm": {"pool": 1}}) as run:
@@ -192,13 +192,13 @@ async def main() -> None:
     if status.problem:
         raise SystemExit(f"{status.problem.message} {status.problem.fix}")
     tools = installed_tools()
-    monitor = choice.installed(status.monitor, tools) if status.monitor else Qemu(tools, kvm=False)
-    cpus = guest_cpus(Budgets(), monitor.max_cpus)
-    how = "with KVM" if monitor.kvm else "UNDER EMULATION, so these figures say little of a KVM host"
-    print(f"{monitor.name} {monitor.version} {how}")
+    hypervisor = choice.installed(status.monitor, tools) if status.monitor else Qemu(tools, kvm=False)
+    cpus = guest_cpus(Budgets(), hypervisor.max_cpus)
+    how = "with KVM" if hypervisor.kvm else "UNDER EMULATION, so these figures say little of a KVM host"
+    print(f"{hypervisor.name} {hypervisor.version} {how}")
     print(f"{os.cpu_count()} CPUs, {cpus} in each guest, load {os.getloadavg()[0]:.1f}; {options.rounds} rounds")
     for isolation in options.isolation:
-        seconds = await measure(monitor, isolation, options.rounds)
+        seconds = await measure(hypervisor, isolation, options.rounds)
         for own, base, target in (
             ("cold_start", "bare_start", 1.25),
             ("exec", "bare_exec", 1.25),

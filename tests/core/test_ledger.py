@@ -1,4 +1,4 @@
-"""What a sweep says of a process that outlived its site. It is a `sleep` that the test starts under the site's ids."""
+"""What a sweep says of a process that outlived its allocation. It is a `sleep` under the allocation's ids."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ from stockade.spec.home import Home
 from stockade.warden import ledger as module
 from stockade.warden.ledger import Ledger
 
-pytestmark = [pytest.mark.anyio, pytest.mark.skipif(os.geteuid() != 0, reason="sites need root")]
+pytestmark = [pytest.mark.anyio, pytest.mark.skipif(os.geteuid() != 0, reason="allocations need root")]
 GONE = {"verified": True, "survivors": [], "failures": []}
 LOCK = """
 import fcntl, sys
@@ -27,7 +27,7 @@ with open(sys.argv[1], "ab") as file:
 
 @contextlib.contextmanager
 def another_warden_asking_for(allocation):
-    """Whether it got the site's block of ids, which it holds meanwhile."""
+    """Whether it got the allocation's block of ids, which it holds meanwhile."""
     block = (allocation.id_base - module._FIRST_ID) // IDS_PER_ALLOCATION
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-Sc", LOCK, module._ID_LOCKS, str(block)], **pipes) as process:

@@ -33,7 +33,7 @@ def test_a_credential_works_only_in_its_own_cell_for_its_own_target(world, serve
         assert [request.headers["Authorization"] for request in servers.requests] == [None, None]
         cell.saw("credential", name="LAB_TOKEN", allowed=True)
         servers.forget()
-        other_run = world.run_state(egress=target()).credentials(cell.site.id)["LAB_TOKEN"]
+        other_run = world.run_state(egress=target()).credentials(cell.allocation.id)["LAB_TOKEN"]
         extended = token.replace("stk1-", "stk1-9")
         assert [status(cell, wrong) for wrong in ("", other_run, extended)] == ["401"] * 3
         assert status(cell, token, "http://vault.test/") == status(sibling, token) == "401"
@@ -90,7 +90,7 @@ def test_the_gateway_adds_a_secret_that_the_cell_never_holds(run, cell, servers)
     assert answer.count("Bearer " + "*" * len(SECRET)) == 2
     cell.saw("net.close", host="files.example.test")
     visible = [answer, cell.events, cell.gateway.environment, cell.gateway.files, run.policy.model_dump_json()]
-    for pid in cell.site.cgroup.pids():
+    for pid in cell.allocation.cgroup.pids():
         with open(f"/proc/{pid}/cmdline") as arguments, open(f"/proc/{pid}/environ") as environment:
             visible += [arguments.read(), environment.read()]
     assert SECRET not in repr(visible)

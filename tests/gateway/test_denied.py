@@ -80,12 +80,12 @@ def test_with_nothing_allowed_no_process_has_the_hosts_network(world, cell):
     ask(cell, "files.example.test")
     namespace = os.stat(f"/proc/{cell.pid()}/ns/net").st_ino
     assert namespace not in (os.fstat(world.host).st_ino, os.fstat(cell.outer).st_ino)
-    assert cell.site.cgroup.pids() == cell.site.cgroup.child("gateway").pids()
+    assert cell.allocation.cgroup.pids() == cell.allocation.cgroup.child("gateway").pids()
 
 
 def test_a_silent_cell_has_no_gateway_process(world):
     with world.cell(egress={"allow": ["files.example.test:443"]}) as cell:
-        assert not cell.site.cgroup.pids()
+        assert not cell.allocation.cgroup.pids()
     assert cell.events == []
 
 

@@ -90,7 +90,7 @@ def test_a_connection_that_is_reset_before_its_verdict_is_recorded(world, port, 
 def test_closing_egress_needs_no_help_from_the_gateway(world, servers):
     with world.cell(egress={"allow": ALLOW}) as cell, echoing(cell) as connection:
         address = talk.address_of(cell, FILES)
-        cell.site.cgroup.freeze()
+        cell.allocation.cgroup.freeze()
         try:
             world.call(cell.gateway.close_egress)
             connection.sendall(b"late")
@@ -98,11 +98,11 @@ def test_closing_egress_needs_no_help_from_the_gateway(world, servers):
             with pytest.raises(ConnectionRefusedError):
                 cell.inside(lambda: socket.create_connection((address, 80), 30))
         finally:
-            cell.site.cgroup.thaw()
+            cell.allocation.cgroup.thaw()
         cell.saw("net.flow", host=FILES, port=80, allowed=False, reason="egress was closed")
         assert not talk.ask(cell, FILES).answer
         assert servers.echoed == b"ping"
-        eventually(lambda: not cell.site.cgroup.child("dialler").pids())
+        eventually(lambda: not cell.allocation.cgroup.child("dialler").pids())
     world.call(cell.gateway.close_egress)  # an order that comes after the end is no error
     assert not cell.found("sensor.lost")
 
@@ -118,7 +118,7 @@ def test_a_dead_gateway_means_no_network_and_an_event(world, servers):
             with pytest.raises(ConnectionRefusedError):
                 cell.inside(lambda host=host: socket.create_connection((host, 80), 30))
         assert cell.curl(f"http://{FILES}/").returncode == 6
-        eventually(lambda: not cell.site.cgroup.pids())
+        eventually(lambda: not cell.allocation.cgroup.pids())
         assert servers.untouched()
 
 
@@ -242,12 +242,12 @@ for attempt in (
 @pytest.mark.parametrize("network", [False, True], ids=["gateway", "dialler"])
 def test_only_the_diallers_jail_can_use_a_socket_of_the_hosts_network(world, network):
     async def look():
-        async with world.ledger.allocation("a jail") as site:
-            seccomp = await jail.filter_file(site, network=network)
+        async with world.ledger.allocation("a jail") as allocation:
+            seccomp = await jail.filter_file(allocation, network=network)
             with socket.socket() as passed, open(seccomp):
                 command = [*jail.python_argv("")[:-1], _LOOK_AROUND, str(passed.fileno()), PUBLIC, str(world.folder)]
-                process = await site.spawn(
-                    jail.jail_argv(site, seccomp, network=network) + command,
+                process = await allocation.spawn(
+                    jail.jail_argv(allocation, seccomp, network=network) + command,
                     pass_fds=[seccomp, passed.fileno()],
                     stdout=subprocess.PIPE,
                 )
@@ -262,6 +262,6 @@ def test_both_processes_run_without_rights(world):
         echoing(cell).close()
         for name in ("gateway", "dialler"):
             status = dict(line.split(":\t") for line in Path(f"/proc/{cell.pid(name)}/status").read_text().splitlines())
-            assert set(status["Uid"].split()) == {str(cell.site.id_base + jail.GATEWAY_ID_OFFSET)}
+            assert set(status["Uid"].split()) == {str(cell.allocation.id_base + jail.GATEWAY_ID_OFFSET)}
             assert (int(status["CapBnd"], 16), int(status["CapEff"], 16)) == (0, 0)
             assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")

@@ -108,7 +108,7 @@ class World:
             yield cell
         finally:
             self.wait(cell.stack.aclose())
-        assert cell.site.teardown["verified"], cell.site.teardown
+        assert cell.allocation.teardown["verified"], cell.allocation.teardown
 
     def close(self):
         self.loop.call_soon_threadsafe(self.loop.stop)
@@ -138,10 +138,10 @@ class PlainCell:
         ip(self.inner, f"address add {INTERNAL}/32 dev lo")
 
     async def start(self, run, allow_domains):
-        self.site = await self.stack.enter_async_context(self.world.ledger.allocation("a test"))
+        self.allocation = await self.stack.enter_async_context(self.world.ledger.allocation("a test"))
         self.gateway = await self.stack.enter_async_context(
             attach(
-                self.site,
+                self.allocation,
                 self.outer,
                 run,
                 internal_subnets=["172.30.0.0/24"],
@@ -154,7 +154,7 @@ class PlainCell:
         return linux.in_network(self.inner, function)
 
     def run(self, *argv):
-        bundle = self.world.folder / f"{self.site.id}.pem"
+        bundle = self.world.folder / f"{self.allocation.id}.pem"
         own = self.gateway.files.get(self.gateway.environment.get("SSL_CERT_FILE"), b"")
         bundle.write_bytes(own or self.world.servers.authority_file.read_bytes())
         environment = {"PATH": os.environ["PATH"], **self.gateway.environment}
@@ -177,5 +177,5 @@ class PlainCell:
 
     def pid(self, name="gateway"):
         """The Python process in one of the two jails."""
-        pids = self.site.cgroup.child(name).pids()
+        pids = self.allocation.cgroup.child(name).pids()
         return next(pid for pid in pids if Path(f"/proc/{pid}/comm").read_text().startswith("python"))

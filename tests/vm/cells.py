@@ -50,7 +50,7 @@ def processes_of(cell_id):
     return found
 
 
-def monitor_of(cell_id):
+def hypervisor_of(cell_id):
     (process,) = (path for name, path in processes_of(cell_id).items() if name.startswith(("qemu", "firecracker")))
     return process
 

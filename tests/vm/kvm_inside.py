@@ -25,7 +25,7 @@ head -c2 <&3
 """
 
 
-def look_at_the_monitor(cell):
+def look_at_the_hypervisor(cell):
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if cell in (process / "cgroup").read_text() and (process / "comm").read_text()[:4] in ("qemu", "fire"):
@@ -47,21 +47,21 @@ def look_at_the_monitor(cell):
                         if os.readlink(process / "ns" / kind) == os.readlink(f"/proc/self/ns/{kind}")
                     ],
                 }
-    raise SystemExit("no monitor was found")
+    raise SystemExit("no hypervisor was found")
 
 
-async def main(monitor, isolation):
+async def main(hypervisor, isolation):
     if not STATUS.exists():  # the time-out is far longer than a real host needs
         STATUS.write_text(json.dumps((await ask(CheckGuest(probe_again_for_s=400))).as_json()))
     status = json.loads(STATUS.read_text())
-    assert status["monitors"][monitor]["kvm"], status["monitors"]
+    assert status["monitors"][hypervisor]["kvm"], status["monitors"]
     policy = {
         "budgets": {"memory": "384MiB", "disk": "64MiB", "cpus": 1},
         "microvm": {"permit": ["guest_root"], "boot_timeout": "10m", "hang_timeout": "10m"},
         "overrides": [{"task": "vm", "isolation": "vm"}],
     }
-    if status["monitor"] != monitor:
-        policy["microvm"]["monitor"] = monitor
+    if status["monitor"] != hypervisor:
+        policy["microvm"]["monitor"] = hypervisor
     async with stockade.open_run(policy) as run:
         async with run.cell(task=isolation) as cell:
             seen = {"cgroups": cgroups.version(), "auto": run.isolation, "facts": cell.facts}
@@ -74,7 +74,7 @@ async def main(monitor, isolation):
             await cell.write_file("/tmp/data", data)
             seen["round_trip"] = (await cell.exec(["cat", "/tmp/data"])).stdout == data
             seen["gateway_answered"] = (await cell.exec(["bash", "-c", ASK_THE_GATEWAY], timeout=200)).stdout == b"hi"
-            seen |= look_at_the_monitor(cell.id)
+            seen |= look_at_the_hypervisor(cell.id)
             try:
                 await cell.exec(["sh", "-c", "echo c > /proc/sysrq-trigger"], service=GUEST)
             except stockade.CellDiedError as error:

@@ -15,7 +15,7 @@ from stockade.spec.cell.cell import GUEST
 from stockade.spec.home import Home
 from stockade.spec.policy.microvm import MicroVM
 from stockade.tools.installed import installed_tools
-from tests.vm.cells import monitor_of, open_cell, policy, processes_of, spec
+from tests.vm.cells import hypervisor_of, open_cell, policy, processes_of, spec
 from tests.wardens import lend_tools, running_warden, wait_until
 
 pytestmark = pytest.mark.anyio
@@ -48,22 +48,22 @@ async def test_a_failed_guest_is_named_and_torn_down(guest, script, cause):
     assert cell.summary["teardown"]["verified"] and not processes_of(cell.id)
 
 
-async def test_a_killed_monitor_is_named_and_torn_down(guest):
+async def test_a_killed_hypervisor_is_named_and_torn_down(guest):
     async with open_cell(policy()) as cell:
-        os.kill(int(monitor_of(cell.id).name), signal.SIGKILL)
-        with pytest.raises(CellDiedError, match=r"monitor \(\w+\) was killed by SIGKILL"):
+        os.kill(int(hypervisor_of(cell.id).name), signal.SIGKILL)
+        with pytest.raises(CellDiedError, match=r"hypervisor \(\w+\) was killed by SIGKILL"):
             await cell.exec(["sleep", "600"])
     assert cell.summary["teardown"]["verified"] and not processes_of(cell.id)
 
 
 @pytest.mark.slow
-async def test_a_monitor_dies_with_its_warden(guest, spare_home):
+async def test_a_hypervisor_dies_with_its_warden(guest, spare_home):
     with running_warden(spare_home) as warden:
         run = await stockade.Run._open(policy())
         cell = await run._start(spec())
-        assert monitor_of(cell.id)
+        assert hypervisor_of(cell.id)
         warden.kill()
-        wait_until(lambda: not processes_of(cell.id), what="the monitor's end")
+        wait_until(lambda: not processes_of(cell.id), what="the hypervisor's end")
         for held in (cell, run):
             with contextlib.suppress(stockade.StockadeError):
                 await held._close()
@@ -117,7 +117,7 @@ async def test_a_failed_probe_is_tried_again_and_a_success_is_kept(guest, spare_
     assert seen == [2, 2, 1, 1, 0, 0]
 
 
-async def test_a_missing_guest_or_monitor_says_what_to_install(guest, tmp_path):
+async def test_a_missing_guest_or_hypervisor_says_what_to_install(guest, tmp_path):
     lend_tools(Home(tmp_path))
     with pytest.raises(HostError, match=r"(?s)has not been built.*stockade setup"):
         await choose(Home(tmp_path))

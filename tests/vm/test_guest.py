@@ -14,7 +14,7 @@ from stockade.errors import InputError
 from stockade.spec.cell.cell import GUEST
 from stockade.spec.policy.budgets import Budgets
 from stockade.warden.memory import host_memory
-from tests.vm.cells import in_guest, monitor_of, open_cell, policy, service, shell, spec, status
+from tests.vm.cells import hypervisor_of, in_guest, open_cell, policy, service, shell, spec, status
 
 pytestmark = pytest.mark.anyio
 
@@ -31,37 +31,37 @@ async def cell(guest):
 
 
 async def test_the_log_names_the_guest_by_digest_and_says_whether_it_was_emulated(cell, guest):
-    store, command_line = GuestStore(guest), (monitor_of(cell.id) / "cmdline").read_text()
+    store, command_line = GuestStore(guest), (hypervisor_of(cell.id) / "cmdline").read_text()
     assert cell.facts["guest"]["root"] == f"sha256:{store.root().disk}"
     assert cell.facts["emulated"] == ("\0tcg," in command_line)
     assert await shell(cell, "uname -r") in cell.facts["guest"]["kernel_origin"]
 
 
-async def test_the_monitor_is_jailed(cell):
-    monitor = monitor_of(cell.id)
-    facts = status(monitor)
+async def test_the_hypervisor_is_jailed(cell):
+    hypervisor = hypervisor_of(cell.id)
+    facts = status(hypervisor)
     assert int(facts["Uid"].split()[0]) > 1 << 30 and len(set(facts["Uid"].split() + facts["Gid"].split())) == 1
     assert not facts["Groups"]
     assert {int(facts[name], 16) for name in ("CapPrm", "CapEff", "CapInh", "CapAmb")} == {0}
     assert (facts["NoNewPrivs"], facts["Seccomp"]) == ("1", "2")
     for kind in ("mnt", "pid", "net", "ipc"):
-        assert os.readlink(monitor / "ns" / kind) != os.readlink(f"/proc/self/ns/{kind}")
-    assert not {"home", "proc", "sys", "root", "var", "tmp"} & set(os.listdir(monitor / "root"))
-    assert not (monitor / "root/etc/passwd").exists() and not (monitor / "root/usr/bin/sh").exists()
-    assert b"PATH=" not in (monitor / "environ").read_bytes()
+        assert os.readlink(hypervisor / "ns" / kind) != os.readlink(f"/proc/self/ns/{kind}")
+    assert not {"home", "proc", "sys", "root", "var", "tmp"} & set(os.listdir(hypervisor / "root"))
+    assert not (hypervisor / "root/etc/passwd").exists() and not (hypervisor / "root/usr/bin/sh").exists()
+    assert b"PATH=" not in (hypervisor / "environ").read_bytes()
 
 
-async def test_the_monitor_is_capped(cell):
+async def test_the_hypervisor_is_capped(cell):
     caps = {
         path.name.removesuffix(".limit_in_bytes").removesuffix(".max").removesuffix(".cfs_quota_us"): path.read_text()
         for pattern in ("*", "*/*")
-        for path in Path("/sys/fs/cgroup").glob(f"{pattern}/{cell.id}/monitor/*.*")
+        for path in Path("/sys/fs/cgroup").glob(f"{pattern}/{cell.id}/hypervisor/*.*")
         if path.name in ("memory.max", "memory.limit_in_bytes", "cpu.max", "cpu.cfs_quota_us", "pids.max")
     }
     assert (int(caps["pids"]), caps["cpu"].split()[0]) == (256, "200000")
     reserved = (512 << 20) + most_overhead(Budgets(memory="512MiB"), allow_emulation=True)
     assert 720 << 20 < int(caps["memory"]) <= reserved == 1104 << 20
-    assert re.search(rf"Max file size +{256 << 20} +{256 << 20} ", (monitor_of(cell.id) / "limits").read_text())
+    assert re.search(rf"Max file size +{256 << 20} +{256 << 20} ", (hypervisor_of(cell.id) / "limits").read_text())
 
 
 async def test_the_guest_has_the_processors_of_its_budget(cell):
@@ -145,7 +145,7 @@ async def test_overrides_and_the_pool_give_each_sample_a_machine_that_nobody_has
             async with run._cell(needy) as cell:
                 assert cell.facts["isolation"] == "vm"
                 assert (cell.id in booted_ahead) == bool(identities)
-                identities += [cell.id, status(monitor_of(cell.id))["Uid"], *(await shell(cell, IDENTITY)).split()]
+                identities += [cell.id, status(hypervisor_of(cell.id))["Uid"], *(await shell(cell, IDENTITY)).split()]
                 await shell(cell, f"test ! -e {WARM_ROOT}; touch {WARM_ROOT}")
                 with pytest.raises(InputError, match="guest_root"):
                     await cell.exec(["true"], service=GUEST)

@@ -51,12 +51,12 @@ async def host(guest):
         yield cell
 
 
-@pytest.mark.parametrize(("monitor", "isolation"), [("firecracker", "nested"), ("qemu", "vm")])
-async def test_a_cell_runs_under_kvm(guest, host, monitor, isolation):
-    if monitor == "firecracker" and monitor not in installed_tools(guest).parts:
+@pytest.mark.parametrize(("hypervisor", "isolation"), [("firecracker", "nested"), ("qemu", "vm")])
+async def test_a_cell_runs_under_kvm(guest, host, hypervisor, isolation):
+    if hypervisor == "firecracker" and hypervisor not in installed_tools(guest).parts:
         pytest.skip("no package registry has Firecracker, and the tests' tools were not given one")
     done = await host.exec(
-        ["python3", "/mnt/inside.py", monitor, isolation],
+        ["python3", "/mnt/inside.py", hypervisor, isolation],
         service=GUEST,
         env={"STOCKADE_HOME": "/srv/home"},
         timeout=1400,
@@ -66,7 +66,7 @@ async def test_a_cell_runs_under_kvm(guest, host, monitor, isolation):
     print(json.dumps(seen, indent=1))
     assert seen["cgroups"] == 2
     assert seen["auto"] == "nested"
-    assert seen["facts"]["monitor"]["name"] == monitor and seen["facts"]["emulated"] is False
+    assert seen["facts"]["monitor"]["name"] == hypervisor and seen["facts"]["emulated"] is False
     assert seen["clock"] == "kvm-clock"
     assert seen["round_trip"] and seen["gateway_answered"]
     jail = seen["jail"]
@@ -74,7 +74,7 @@ async def test_a_cell_runs_under_kvm(guest, host, monitor, isolation):
     assert (jail["Seccomp"], jail["NoNewPrivs"]) == ("2", "1")
     assert seen["facts"]["isolation"] == isolation and ("Debian" in seen["kernel"]) == (isolation == "vm")
     assert seen["shared_namespaces"] == []
-    if monitor == "firecracker":
+    if hypervisor == "firecracker":
         assert set(seen["files"]) - {"dev/userfaultfd"} == FIRECRACKERS_ROOT and seen["writable"] == ["disk2"]
     else:
         assert [name for name in seen["files"] if not re.fullmatch(QEMUS_ROOT, name)] == []

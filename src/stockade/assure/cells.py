@@ -123,8 +123,8 @@ class CellService:
 
 def _described(facts: Message) -> dict[str, str]:
     conditions = {"isolation": facts["isolation"], **facts["runtimes"]}
-    if monitor := facts.get("monitor"):
-        conditions |= {monitor["name"]: monitor["version"], "emulated": "yes" if facts["emulated"] else "no"}
+    if hypervisor := facts.get("monitor"):
+        conditions |= {hypervisor["name"]: hypervisor["version"], "emulated": "yes" if facts["emulated"] else "no"}
     conditions |= {f"guest_{name}": value for name, value in facts.get("guest", {}).items()}
     conditions |= {f"image {image['reference']}": image["digest"] for image in facts["images"].values()}
     return {key: str(value) for key, value in conditions.items()}

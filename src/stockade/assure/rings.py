@@ -83,10 +83,10 @@ async def observe_rings(setup: ProbeSetup, conditions: dict[str, str]) -> list[R
     positions: list[tuple[str, ProbeRunner, tuple[str, ...]]] = [(IN_CONTAINER, setup.box, inner + outer)]
     if outer:
         guest = setup.guest or _missing("the guest", "the host's policy does not permit `guest_root`.")
-        monitor = _jail(setup, "the monitor's jail", "monitor")
+        hypervisor = _jail(setup, "the hypervisor's jail", "hypervisor")
         if "firecracker" in conditions:
-            monitor = _missing(monitor.name, "Firecracker's jailer runs nothing but Firecracker.")
-        positions += [("as root in the guest", guest, outer), ("as the jailed monitor", monitor, outer[1:])]
+            hypervisor = _missing(hypervisor.name, "Firecracker's jailer runs nothing but Firecracker.")
+        positions += [("as root in the guest", guest, outer), ("as the jailed monitor", hypervisor, outer[1:])]
     if setup.target.policy:
         positions += [
             ("as the gateway", _jail(setup, "the gateway's jail", "gateway"), ("gateway jail",)),

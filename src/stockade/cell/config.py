@@ -57,7 +57,7 @@ class CellConfig:
         """Start from the files of an ended cell of the same services, whose root had that id on its disk."""
         self.engine_spec, self.kept_id_base = dataclasses.replace(self.engine_spec, kept=disk), id_base
 
-    def supply(self, environment: Mapping[str, str], files: Mapping[str, bytes]) -> None:
+    def add_from_gateway(self, environment: Mapping[str, str], files: Mapping[str, bytes]) -> None:
         """Add what the gateway gives to every service."""
         self._environment |= environment
         self._files |= files

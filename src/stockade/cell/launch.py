@@ -14,7 +14,7 @@ from stockade.spec.policy.microvm import Isolation, MicroVM
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """All that is fixed before an engine starts. Started engines of one shape can stand in for each other."""
+    """All that is fixed before an engine starts. Started engines of one spec can stand in for each other."""
 
     isolation: Isolation
     task: str  # printable, for `ps`

@@ -65,7 +65,7 @@ class Engine:
                 try:
                     return self._services[request["service"]].perform(operation, request, stream)
                 finally:
-                    # What a command did should reach the watch before its result reaches the model.
+                    # What a command did should reach the warden before its result reaches the model.
                     self._flush()
         return {}
 

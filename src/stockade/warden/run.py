@@ -126,7 +126,7 @@ class LiveRun:
             unobserved=[service.name for service in cell_config.spec.services if not service.networks],
             observe=observe,
         ) as cell.gateway:
-            cell_config.supply(cell.gateway.environment, cell.gateway.files)
+            cell_config.add_from_gateway(cell.gateway.environment, cell.gateway.files)
             self.run_supervisor.attach(cell)
             self.cells[cell.id] = cell
             for event in early:

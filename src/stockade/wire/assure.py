@@ -7,7 +7,7 @@ from pydantic import Field
 from stockade.wire.cells import InCell
 from stockade.wire.message import Reply
 
-Position = Literal["monitor", "gateway", "dialler"]
+Position = Literal["hypervisor", "gateway", "dialler"]
 
 
 class ProbeAnswers(Reply):

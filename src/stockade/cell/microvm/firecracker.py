@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from stockade.cell.allocation import Allocation
-from stockade.cell.microvm.hypervisor import GUEST_MAC, TAP, Machine, Started, monitor_uid
+from stockade.cell.microvm.hypervisor import GUEST_MAC, TAP, Machine, Started, hypervisor_uid
 from stockade.cell.microvm.jail import require_devices
 from stockade.cell.microvm.sizes import MAX_CPUS
 from stockade.cell.microvm.tap import open_tap
@@ -42,7 +42,7 @@ class Firecracker:
 
     async def start(self, allocation: Allocation, cgroup: Cgroup, machine: Machine, stack: AsyncExitStack) -> Started:
         require_devices(allocation)
-        uid, base = monitor_uid(allocation), allocation.directory / "jail"
+        uid, base = hypervisor_uid(allocation), allocation.directory / "jail"
         root = base / self._binary.name / _JAIL_ID / "root"
         root.mkdir(parents=True)
         (root / "config.json").write_text(json.dumps(configuration(machine)))

@@ -70,7 +70,7 @@ class Hypervisor(Protocol):
     ) -> Started: ...
 
 
-def monitor_uid(allocation: Allocation) -> int:
+def hypervisor_uid(allocation: Allocation) -> int:
     return allocation.id_base + 65536
 
 

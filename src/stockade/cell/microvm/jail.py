@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stockade.cell.allocation import Allocation
-from stockade.cell.microvm.hypervisor import monitor_uid
+from stockade.cell.microvm.hypervisor import hypervisor_uid
 from stockade.errors import HostError
 
 
@@ -14,7 +14,7 @@ def jail_argv(
     allocation: Allocation, argv: Sequence[str], files: Mapping[str, Path], *, kvm: bool = False
 ) -> list[str]:
     """A command line that runs `argv` as a hypervisor. `files` maps paths in the jail to the host's files."""
-    setpriv, uid = "/usr/bin/setpriv", monitor_uid(allocation)
+    setpriv, uid = "/usr/bin/setpriv", hypervisor_uid(allocation)
     shown = allocation.tools.tree.with_libraries(setpriv) | dict(files)
     folders = sorted({str(parent) for name in shown for parent in Path(name).parents[:-1]})
     return [
@@ -40,13 +40,13 @@ def _kvm_node(allocation: Allocation) -> Path:
     node = allocation.directory / "kvm"
     if not node.exists():
         os.mknod(node, stat.S_IFCHR | 0o600, os.stat("/dev/kvm").st_rdev)
-        os.chown(node, monitor_uid(allocation), monitor_uid(allocation))
+        os.chown(node, hypervisor_uid(allocation), hypervisor_uid(allocation))
     return node
 
 
 def require_devices(allocation: Allocation) -> None:
     if os.statvfs(allocation.directory).f_flag & os.ST_NODEV:
         raise HostError(
-            f"{allocation.home.path} is on a `nodev` file system, where a jailed monitor cannot open /dev/kvm.",
+            f"{allocation.home.path} is on a `nodev` file system, where a jailed hypervisor cannot open /dev/kvm.",
             "Set STOCKADE_HOME to a directory on another file system.",
         )

@@ -14,7 +14,7 @@ from stockade.cell.init_binary import init_binary
 from stockade.cell.launch import EngineSpec, Launch, Layout
 from stockade.cell.microvm import initramfs
 from stockade.cell.microvm.console import Console
-from stockade.cell.microvm.hypervisor import TAP, Disk, Hypervisor, Machine, Started, device_path, monitor_uid
+from stockade.cell.microvm.hypervisor import TAP, Disk, Hypervisor, Machine, Started, device_path, hypervisor_uid
 from stockade.cell.microvm.root_disk import current_root
 from stockade.cell.microvm.sizes import guest_cpus, guest_memory_mib
 from stockade.cell.microvm.store import GuestStore
@@ -29,7 +29,7 @@ from stockade.spec.policy.microvm import EMULATION_SLOWNESS
 
 OWN_DISKS = 3  # root, modules and scratch, in the order that init.sh expects
 _GUEST_ID_BASE = 1 << 20
-_MONITOR_THREADS = 256
+_HYPERVISOR_THREADS = 256
 
 
 class BootTimeoutError(CellDiedError):
@@ -50,7 +50,7 @@ async def launch(
     boot_archive = await asyncio.to_thread(
         initramfs.initramfs, store, root, kernel, settings.kernel, init, allocation.tools.tree
     )
-    await in_thread(lambda: _make_link(outer_network, monitor_uid(allocation)))
+    await in_thread(lambda: _make_link(outer_network, hypervisor_uid(allocation)))
     own_disks = Disk(store.blob(root.disk)), Disk(store.blob(kernel.modules_disk)), Disk(await scratch, writable=True)
     kept = [Disk(engine_spec.kept)] if engine_spec.kept else []
     cache = [Disk(engine_spec.cache, writable=True)] if engine_spec.cache else []
@@ -67,9 +67,9 @@ async def launch(
         arguments=(f"stockade_runtimes={','.join(engine_spec.runtimes)}",),
     )
     cgroup = allocation.cgroup.child(
-        "monitor",
+        "hypervisor",
         memory=(machine.memory_mib + hypervisor.overhead_mib) << 20,
-        processes=_MONITOR_THREADS,
+        processes=_HYPERVISOR_THREADS,
         cpus=max(engine_spec.budgets.cpus, 1),  # a smaller share is applied inside, or the boot itself would crawl
     )
     started = await hypervisor.start(allocation, cgroup, machine, stack)
@@ -123,18 +123,18 @@ async def launch(
 def explain(hypervisor: str, status: int | None, console: Console, *, out_of_memory: bool) -> str:
     """What the host saw comes first. The console is the guest's own account."""
     if out_of_memory:
-        return f"its monitor ({hypervisor}) went over its memory limit and was killed"
+        return f"its hypervisor ({hypervisor}) went over its memory limit and was killed"
     if status is not None and (status < 0 or status > 128):
         number = -status if status < 0 else status - 128  # bubblewrap passes a signal on as a shell does
         if number in set(signal.Signals) and not (hypervisor == "firecracker" and status >= 148):
-            return f"its monitor ({hypervisor}) was killed by {signal.Signals(number).name}"
+            return f"its hypervisor ({hypervisor}) was killed by {signal.Signals(number).name}"
     said = console.ending()
     if console.ran_out_of_memory():
         return f"its guest ran out of memory{said}"
     if console.panicked():
         return f"its guest's kernel panicked{said}"
     if status:
-        return f"its monitor ({hypervisor}) failed with status {status}{said}"
+        return f"its hypervisor ({hypervisor}) failed with status {status}{said}"
     return f"its guest {'closed the channel' if status is None else 'shut itself down'}{said}"
 
 

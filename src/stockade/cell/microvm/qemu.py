@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
 from stockade.cell.allocation import Allocation
-from stockade.cell.microvm.hypervisor import ARM, GUEST_MAC, Machine, Started, monitor_uid
+from stockade.cell.microvm.hypervisor import ARM, GUEST_MAC, Machine, Started, hypervisor_uid
 from stockade.cell.microvm.jail import jail_argv
 from stockade.cell.microvm.sizes import MAX_CPUS, TRANSLATION_CACHE_MIB, qemu_overhead_mib
 from stockade.cell.microvm.tap import open_tap
@@ -46,7 +46,7 @@ class Qemu:
 
             disks = [hand_over(os.open(d.path, os.O_RDWR if d.writable else os.O_RDONLY)) for d in machine.disks]
             namespace = machine.network_namespace
-            taps = [hand_over(open_tap(namespace, monitor_uid(allocation)))] if namespace else []
+            taps = [hand_over(open_tap(namespace, hypervisor_uid(allocation)))] if namespace else []
             argv = self.argv(machine, "/kernel", "/initramfs") + self.devices(machine, disks, theirs.fileno(), taps)
             files = self.files | {"/kernel": machine.kernel, "/initramfs": machine.initramfs}
             process = await allocation.spawn(

@@ -53,7 +53,7 @@ class GuestStore:
         return self.path / "blobs" / digest
 
     def add(self, file: Path) -> str:
-        """Move a finished file in. Monitors read it under uids of their own, through a bind mount."""
+        """Move a finished file in. Hypervisors read it under uids of their own, through a bind mount."""
         digest = file_digest(file)
         self.path.mkdir(mode=0o700, exist_ok=True)
         self.blob(digest).parent.mkdir(exist_ok=True)

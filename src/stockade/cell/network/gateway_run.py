@@ -67,7 +67,7 @@ class RunState:
         self.files: dict[str, bytes] = {}
         self.authority: str | None = None
         self._key = secrets.token_bytes(32)
-        supplied = _parse_supplies(policy_files)
+        supplied = _parse_policy_files(policy_files)
         self._secrets, self._authorities = supplied.secrets, supplied.authorities
         _require(self.egress, supplied)
         if self.egress.package_sources and (sources := supplied.package_sources):
@@ -129,7 +129,7 @@ class RunState:
         self.environment |= dict.fromkeys(_BUNDLE_VARIABLES, BUNDLE)
 
 
-def _parse_supplies(raw: bytes) -> PolicyFiles:
+def _parse_policy_files(raw: bytes) -> PolicyFiles:
     try:
         return PolicyFiles.model_validate_json(raw or b"{}")
     except ValidationError:  # whose text would quote the secrets

@@ -23,7 +23,7 @@ _ZSTANDARD = 93
 _HEADER_KEYS = ("status", "eval", "plan", "results")
 _SAMPLES_IN_MEMORY = 64
 
-EngineSpec = TypeVar("EngineSpec", bound=msgspec.Struct)
+Sample = TypeVar("Sample", bound=msgspec.Struct)
 Value = TypeVar("Value")
 
 
@@ -41,7 +41,7 @@ _DAMAGE = (
 )
 
 
-def read_log(path: Path, shape: type[EngineSpec]) -> Iterator[dict[str, Any] | EngineSpec]:
+def read_log(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
     """Yield the header, and then each sample as `shape`."""
     try:
         with path.open("rb") as file:
@@ -51,7 +51,7 @@ def read_log(path: Path, shape: type[EngineSpec]) -> Iterator[dict[str, Any] | E
         raise DamagedError(getattr(error, "strerror", None) or f"{error!s:.200}") from error
 
 
-def _archive(path: Path, shape: type[EngineSpec]) -> Iterator[dict[str, Any] | EngineSpec]:
+def _archive(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         # A name written twice was superseded by its later entry.
         members = {member.filename: member for member in archive.infolist()}
@@ -103,7 +103,7 @@ def _decode(data: bytes, shape: type[Value]) -> Value:
         return msgspec.convert(json.loads(data), shape)
 
 
-def _document(path: Path, shape: type[EngineSpec]) -> Iterator[dict[str, Any] | EngineSpec]:
+def _document(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
     """The file is mapped, and its samples stay slices of it until their turn comes."""
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -40,7 +40,7 @@ class BuildPolicy(Frozen):
 
     @field_validator("egress")
     @classmethod
-    def _needs_no_supplies(cls, egress: Egress) -> Egress:
+    def _names_no_files(cls, egress: Egress) -> Egress:
         if any(entry.secret or entry.ca_file for entry in egress.allow) or (egress.sink and egress.sink.har):
             raise ValueError("a build takes no `secret`, `ca_file` or `har`")
         return egress

@@ -31,7 +31,7 @@ async def stand(warden: Warden, call: Call, asked: ProbeFromJail) -> ProbeAnswer
     network = asked.position == "dialler"
     seccomp = await gateway_jail.filter_file(allocation, network=network)
     try:
-        if asked.position == "monitor":
+        if asked.position == "hypervisor":
             argv, inherited = hypervisor_jail.jail_argv(allocation, [_PROGRAM], {_PROGRAM: program}), []
         else:
             prefix = gateway_jail.jail_argv(allocation, seccomp, network=network, read_only={_PROGRAM: program})

@@ -53,7 +53,7 @@ class AlertSender:
 
     def _start(self) -> None:
         _working[self._path] = self
-        threading.Thread(target=self._work, name=f"courier {self._path.stem}", daemon=True).start()
+        threading.Thread(target=self._work, name=f"alert sender {self._path.stem}", daemon=True).start()
 
     def wake(self) -> None:
         if not self.error:  # else each new event would cut the pause between retries short

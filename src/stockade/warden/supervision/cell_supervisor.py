@@ -1,4 +1,4 @@
-"""One cell under watch: what it has used and set off, and the ways of holding or stopping it."""
+"""Supervises one cell: what it has used and set off, and the ways of holding or stopping it."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The watch over one run. Everything observed of its cells passes through here."""
+"""Supervises one run. Everything observed of its cells passes through here."""
 
 import asyncio
 import contextlib
