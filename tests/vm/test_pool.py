@@ -43,7 +43,7 @@ def test_a_spare_is_handed_out_once_and_destroyed():
         pool = factory.pool(1)
         pool.refill("a")
         await settle()
-        assert pool.ready() == 1
+        assert [spare.made.done() for spare in pool._spares] == [True]
         async with pool.take("a") as first, pool.take("a") as second:
             assert (first, second) == (("a", 0), ("a", 1))
         assert not factory.live

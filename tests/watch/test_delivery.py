@@ -47,7 +47,7 @@ async def test_rsyslog_gets_every_record_across_an_outage(tmp_path, monkeypatch,
     finally:
         collector.stop()
     assert collector.received() == (run.record.folder / "events.jsonl").read_text().splitlines()
-    assert json.loads(seal[0])["head"] == run.head["hash"]
+    assert json.loads(seal[0])["head"] == run.record.head["hash"]
     assert not list((tmp_path / "outbox").iterdir())
 
 

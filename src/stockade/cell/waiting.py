@@ -14,7 +14,7 @@ _cancelled: "weakref.WeakSet[asyncio.Task[Any]]" = weakref.WeakSet()
 async def in_thread(function: Callable[[], T]) -> T:
     """A cancelled caller waits for the thread too, so nothing that the thread uses is closed underneath it."""
     work = asyncio.get_running_loop().run_in_executor(None, function)
-    await _outlast([work])
+    await outlast([work])
     return work.result()
 
 
@@ -34,10 +34,11 @@ def cancel_once(task: "asyncio.Task[Any]") -> None:
 async def cancel_and_wait(*tasks: "asyncio.Task[Any]") -> None:
     for task in tasks:
         cancel_once(task)
-    await _outlast(list(tasks))
+    await outlast(list(tasks))
 
 
-async def _outlast(work: "list[asyncio.Future[Any]]") -> None:
+async def outlast(work: "list[asyncio.Future[Any]]") -> None:
+    """Waits for all of it, and only then passes on a cancellation that came meanwhile."""
     cancelled = None
     while not all(each.done() for each in work):
         try:

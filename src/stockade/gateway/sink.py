@@ -20,7 +20,6 @@ class Recordings:
     """Reads the file that the warden wrote: bodies, then an index of them, then the index's offset."""
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
         end = os.fstat(descriptor).st_size - 8
         start = int.from_bytes(os.pread(descriptor, 8, end))
         self._waiting: dict[str, list[dict[str, Any]]] = json.loads(os.pread(descriptor, end - start, start))

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, TypeVar
 
+from stockade.cell.waiting import outlast
+
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
 
@@ -32,15 +34,8 @@ class _Spare(Generic[Key, Item]):
     async def destroy(self) -> None:
         """Returns only once the item is gone, even to a caller that is cancelled meanwhile."""
         self.release()
-        cancelled = None
-        while not self.task.done():
-            try:
-                await asyncio.wait([self.task])
-            except asyncio.CancelledError as error:
-                cancelled = error
+        await outlast([self.task])
         self.task.result()
-        if cancelled:
-            raise cancelled
 
 
 class Pool(Generic[Key, Item]):
@@ -54,9 +49,6 @@ class Pool(Generic[Key, Item]):
         self._leaving: set[asyncio.Task[None]] = set()
         self._lately: deque[Key] = deque(maxlen=size)
         self._closed = False
-
-    def ready(self) -> int:
-        return sum(spare.made.done() for spare in self._spares)
 
     @asynccontextmanager
     async def take(self, key: Key) -> AsyncIterator[Item]:

@@ -18,7 +18,7 @@ from stockade.warden.supervision import capture
 from stockade.warden.supervision.box_limits import BoxLimits
 from stockade.warden.supervision.cell_record import CellRecord
 from stockade.warden.supervision.meters import REPORTED, Meter, Overrun
-from stockade.warden.supervision.record import Record
+from stockade.warden.supervision.record import UNRECORDED_FIX, Record
 from stockade.warden.supervision.rules import RISK_OF, CellRules, RunRules, Signal
 from stockade.wire.notes import Notice
 
@@ -168,7 +168,7 @@ class CellSupervisor:
         assert self.stop
         fixes = {
             "budget": "Raise that budget in the policy if the work needs more.",
-            "evidence": "Free some space under STOCKADE_HOME, or make it writable, and run again.",
+            "evidence": UNRECORDED_FIX,
         }
         fix = fixes.get(self.stop["name" if self.stop["by"] == "fault" else "by"])
         if self.stop["by"] == "budget" and self.stop["reason"].startswith("the host's"):

@@ -79,10 +79,6 @@ class RunSupervisor:
             self.record.add(None, "run.end", fields)
             await self.record.close()
 
-    @property
-    def head(self) -> Fields:
-        return self.record.head
-
     @contextlib.asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
         """Held for a cell's life. A cell beyond the run's limit, or its user's, waits its turn."""
@@ -171,7 +167,7 @@ class RunSupervisor:
         self._read_gateway(supervisor)
         summary = {"run": self.run_id, "cell": cell.id, **supervisor.finish(teardown, died)}
         self.record.add(cell.id, "cell.end", minimise(summary | {"exposure": self.exposure(supervisor)}, **_ROOMY))
-        summary |= {"version": VERSION, "evidence": str(self.record.folder), "head": self.head}
+        summary |= {"version": VERSION, "evidence": str(self.record.folder), "head": self.record.head}
         supervisor.summary.set_result(summary)
         return summary
 
