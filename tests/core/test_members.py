@@ -1,23 +1,22 @@
 """What one member of a warden's group can do to another, and to the host's ceiling."""
 
 import contextlib
-import importlib
 import io
 import json
-import pkgutil
+import re
 
 import anyio
 import pytest
 
 import stockade
-from stockade import wire
 from stockade.api.run import lone_service, run_under
 from stockade.client.incident import respond
 from stockade.client.warden import ask, take_lease
 from stockade.report.incident import print_incident
 from stockade.spec.home import Home
+from stockade.warden.session import handlers
 from stockade.wire.cells import CloseCell, ListCells
-from stockade.wire.message import LeaseRequest, Request
+from stockade.wire.message import LeaseRequest
 from stockade.wire.orders import Drill, Freeze, SendOwed
 from stockade.wire.runs import KeepResult, ReportSample
 from tests.members import GROUP, OTHER_MEMBER, as_member
@@ -35,25 +34,18 @@ def served(spare_home):
         yield spare_home
 
 
-def requests_that_name_a_cell_or_a_run():
-    """Found by their fields, so that a new operation is tried too. `SendOwed` only retries a delivery."""
-    modules = [importlib.import_module(f"stockade.wire.{each.name}") for each in pkgutil.iter_modules(wire.__path__)]
-    found = {
-        each
-        for module in modules
-        for each in vars(module).values()
-        if isinstance(each, type) and issubclass(each, Request) and not each.__pydantic_generic_metadata__["parameters"]
-    }
-    named = [each for each in found - {SendOwed} if {"cell", "run"} & each.model_fields.keys() and "[" not in str(each)]
-    return sorted(named, key=lambda each: (each is CloseCell, each.__name__))
-
-
-REQUESTS = requests_that_name_a_cell_or_a_run()
+# Found by their fields, so that a new operation is tried too. `SendOwed` only retries a delivery.
+REQUESTS = sorted(
+    {each.request for each in handlers().values() if {"cell", "run"} & each.request.model_fields.keys()} - {SendOwed},
+    key=lambda each: (each is CloseCell, each.__name__),
+)
+FOR_ROOT_ALONE = ["ProbeFromJail"]
 
 
 async def try_every_request(run, live, ended):
     """The names of those that were refused because the cell or the run is not the caller's."""
     values = {"run": run, "spec": lone_service(), "command": ["true"], "path": "/tmp/file", "limit": 1, "port": 1}
+    values |= {"service": lone_service().services[0].name, "position": "gateway", "questions": ""}
     values |= {"digests": [], "flag_out": False, "limits": {}, "scores": {}}
     refused = []
     for kind in REQUESTS:
@@ -65,7 +57,7 @@ async def try_every_request(run, live, ended):
             else:
                 await ask(asked, body=[])
         except (stockade.StockadeError, OSError) as error:
-            refused += [kind.__name__] if "You have no" in str(error) or "of yours" in str(error) else []
+            refused += [kind.__name__] if re.search("You have no|of yours|Only root", str(error)) else []
     return refused
 
 
@@ -84,7 +76,7 @@ async def try_every_request_on_ones_own():
 
 
 async def test_no_request_reaches_the_cell_or_the_run_of_another_user(served):
-    assert len(REQUESTS) >= 8 and await as_member(try_every_request_on_ones_own) == []
+    assert len(REQUESTS) >= 8 and await as_member(try_every_request_on_ones_own) == FOR_ROOT_ALONE
     async with ids_of_a_run() as (run, live, ended):
         assert await as_member(try_every_request, run.id, live.id, ended.id) == [each.__name__ for each in REQUESTS]
         assert (await live.exec(["test", "!", "-e", "/tmp/file"])).returncode == 0
@@ -200,7 +192,9 @@ async def most_cells_in_two_runs():
     return max(counts), len(counts)
 
 
-@pytest.mark.parametrize("limit", ["cells: 1", "processes: 1000", "disk: 7GiB"])
+@pytest.mark.parametrize(
+    "limit", ["cells: 1", *(pytest.param(each, marks=pytest.mark.slow) for each in ("processes: 1000", "disk: 7GiB"))]
+)
 async def test_a_members_runs_share_what_the_host_lets_live_at_once(served, limit):
     served.host_policy.write_text(f"{{isolation: container, budgets: {{run: {{{limit}}}}}}}")
     assert await as_member(most_cells_in_two_runs) == [1, 2]

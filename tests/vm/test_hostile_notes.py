@@ -21,7 +21,6 @@ from stockade.spec.cell.cell import Labels
 from stockade.spec.home import Home
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.triggers import Triggers
-from stockade.warden.supervision.allowance import Allowance
 from stockade.warden.supervision.run_supervisor import RunSupervisor
 from tests.vm.test_hostile_channel import JSON, Writer
 
@@ -81,7 +80,7 @@ async def hear(home, notes):
     reader = asyncio.StreamReader()
     reader.feed_data(b"".join(encode(Kind.NOTE, 0, json.dumps(note).encode()) for note in notes))
     reader.feed_eof()
-    async with RunSupervisor(home, "run-1", POLICY, {}, 0, Allowance()) as run:
+    async with RunSupervisor(home, "run-1", POLICY, {}, 0) as run:
         run.attach(cell := cell_on(channel := Channel(reader, Writer()), run))
         breach = await channel.listen()
         return breach, run.detach(cell, teardown.unverified(), cell.died)

@@ -11,7 +11,6 @@ from stockade.evidence.verify import verify
 from stockade.spec.home import Home
 from stockade.spec.policy.policy import Policy
 from stockade.warden.supervision.alert_sender import resume
-from stockade.warden.supervision.allowance import Allowance
 from stockade.warden.supervision.run_supervisor import RunSupervisor
 from tests.watch.receivers import Rsyslog, until, webhook
 
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.anyio
 
 
 def supervised(tmp_path, uid=0, conditions=None, **response):
-    return RunSupervisor(Home(tmp_path), "run-1", Policy(response=response), conditions or {}, uid, Allowance())
+    return RunSupervisor(Home(tmp_path), "run-1", Policy(response=response), conditions or {}, uid)
 
 
 def alert(run, detail):
@@ -69,7 +68,7 @@ async def test_a_webhook_is_tried_until_it_takes_each_alert_in_order(tmp_path):
 
 CRASH = """
 import asyncio, os, pathlib, sys
-from tests.watch.test_delivery import alert, watching
+from tests.watch.test_delivery import alert, supervised
 async def main():
     async with supervised(pathlib.Path(sys.argv[1]), webhook=sys.argv[2]) as run:
         alert(run, "owed")
@@ -115,4 +114,4 @@ async def test_only_the_runs_user_can_read_its_record_and_cannot_change_it(tmp_p
 async def test_only_root_pins_a_name_to_an_address(tmp_path):
     policy = Policy(egress={"hosts": {"own.example.test": "127.0.0.1"}})
     with pytest.raises(InputError, match="Only root may pin"):
-        await RunSupervisor(Home(tmp_path), "run-1", policy, {}, 1234, Allowance()).__aenter__()
+        await RunSupervisor(Home(tmp_path), "run-1", policy, {}, 1234).__aenter__()

@@ -36,14 +36,15 @@ log = logging.getLogger(__name__)
 
 class RunSupervisor:
     def __init__(
-        self, home: Home, run_id: str, policy: Policy, conditions: Fields, uid: int, allowance: Allowance
+        self, home: Home, run_id: str, policy: Policy, conditions: Fields, uid: int, allowance: Allowance | None = None
     ) -> None:
+        """A build has no `allowance`, since the host's `build.budgets` bind it and `budgets.run` does not."""
         self.run_id, self.policy, self.conditions, self.uid = run_id, policy, conditions, uid
         self.supervisors: dict[str, CellSupervisor] = {}
         self._home = home
         self._rules = RunRules(policy.forbidden)
         self._meter = Meter(policy.budgets.run, "run")
-        self._allowance = allowance
+        self._allowance = allowance or Allowance()
         self._refusal: Exception | None = None  # why no more cells may start
         self._cells = 0
         self._slots = _slots(policy)
