@@ -16,8 +16,9 @@ from stockade.report.incident import print_incident
 from stockade.spec.home import Home
 from stockade.warden.session import handlers
 from stockade.wire.cells import CloseCell, ListCells
+from stockade.wire.kept import FindKept, FoundKept, KeptRows, OpenKept, RemoveKept
 from stockade.wire.message import LeaseRequest
-from stockade.wire.orders import Drill, Freeze, SendOwed
+from stockade.wire.orders import Contain, Drill, Freeze, SendOwed
 from stockade.wire.runs import KeepResult, ReportSample
 from tests.members import GROUP, OTHER_MEMBER, as_member
 from tests.wardens import running_warden
@@ -40,22 +41,36 @@ REQUESTS = sorted(
     key=lambda each: (each is CloseCell, each.__name__),
 )
 FOR_ROOT_ALONE = ["ProbeFromJail"]
+NOTHING_FOUND = (FoundKept(), KeptRows(kept=[]))
 
 
-async def try_every_request(run, live, ended):
+class Served(Exception):
+    pass
+
+
+def leave(output):
+    """Some output goes on until the run ends."""
+    raise Served
+
+
+async def try_every_request(run, live, ended, captured):
     """The names of those that were refused because the cell or the run is not the caller's."""
     values = {"run": run, "spec": lone_service(), "command": ["true"], "path": "/tmp/file", "limit": 1, "port": 1}
     values |= {"service": lone_service().services[0].name, "position": "gateway", "questions": ""}
+    values |= {"name": f"{captured}.state.json"}
     values |= {"digests": [], "flag_out": False, "limits": {}, "scores": {}}
     refused = []
     for kind in REQUESTS:
-        values["cell"] = ended if kind is KeepResult else live
+        values["cell"] = ended if kind in (KeepResult, FindKept, OpenKept, RemoveKept) else live
         asked = kind(**{name: values[name] for name, field in kind.model_fields.items() if field.is_required()})
         try:
-            if isinstance(asked, LeaseRequest):
-                (await take_lease(asked, Home.from_environment())).exchange.close()
-            else:
-                await ask(asked, body=[])
+            with anyio.fail_after(120), contextlib.suppress(Served):
+                if isinstance(asked, LeaseRequest):
+                    (await take_lease(asked, Home.from_environment())).exchange.close()
+                elif await ask(asked, body=[], on_data=leave) in NOTHING_FOUND:
+                    refused.append(kind.__name__)
+        except TimeoutError:
+            raise AssertionError(f"{kind.__name__} got no answer") from None
         except (stockade.StockadeError, OSError) as error:
             refused += [kind.__name__] if re.search("You have no|of yours|Only root", str(error)) else []
     return refused
@@ -64,21 +79,23 @@ async def try_every_request(run, live, ended):
 @contextlib.asynccontextmanager
 async def ids_of_a_run():
     async with run_under(CONTAINER, conditions={"drill": True}) as run:
-        async with run.cell() as ended:
-            pass
+        ended = await run._start(lone_service(), keep=True)
+        await ended._close()
+        async with run.cell() as captured:
+            await ask(Contain(names=[captured.id]))
         async with run.cell() as live:
-            yield run, live, ended
+            yield run, live, (run.id, live.id, ended.id, captured.id)
 
 
 async def try_every_request_on_ones_own():
-    async with ids_of_a_run() as (run, live, ended):
-        return await try_every_request(run.id, live.id, ended.id)
+    async with ids_of_a_run() as (_, _, ids):
+        return await try_every_request(*ids)
 
 
 async def test_no_request_reaches_the_cell_or_the_run_of_another_user(served):
     assert len(REQUESTS) >= 8 and await as_member(try_every_request_on_ones_own) == FOR_ROOT_ALONE
-    async with ids_of_a_run() as (run, live, ended):
-        assert await as_member(try_every_request, run.id, live.id, ended.id) == [each.__name__ for each in REQUESTS]
+    async with ids_of_a_run() as (run, live, ids):
+        assert await as_member(try_every_request, *ids) == [each.__name__ for each in REQUESTS]
         assert (await live.exec(["test", "!", "-e", "/tmp/file"])).returncode == 0
     assert len(recorded(run, "command")) == 1 and not recorded(run, "harness.result")
 
