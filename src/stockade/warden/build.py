@@ -90,7 +90,7 @@ class Build:
         async with (
             self._cache.turn(),
             RunSupervisor(self._home, self._run_id, self.gateways.policy, conditions, self._store.owner) as supervisor,
-            self.warden.ledger.allocation(f"the build of {self._origin}") as allocation,
+            self.warden.ledger.allocation(f"the build of {self._origin}", supervisor.check_teardown) as allocation,
             within_budgets(allocation, self._rules.budgets, f"The build of {self._origin}") as place,
         ):
             traffic = Traffic(supervisor, self._rules.egress)
