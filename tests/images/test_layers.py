@@ -63,11 +63,11 @@ async def stored(home, tmp_path):
         await ask(RemoveImage(reference=name))
 
 
-def small_layer(folder, files):
+def small_layer(tree, folder, files):
     """Made without the jails, which would take minutes for 1,600."""
-    mkfs = [installed_tools().tree.bin / "mkfs.erofs", "--quiet", "--tar=f", "-T0", "-Uclear", "-b4096"]
-    subprocess.run([*mkfs, disk := folder / "small"], input=tar_of(files), check=True)
-    disk.chmod(0o444)
+    argv = ["bwrap", *tree.system_arguments(), "--bind", folder, "/tmp", "/usr/bin/mkfs.erofs", "--quiet", "--tar=f"]
+    subprocess.run([*argv, "-T0", "-Uclear", "-b4096", "/tmp/small"], input=tar_of(files), check=True)
+    (disk := folder / "small").chmod(0o444)
     layer = Layer(diff_id=None, disk_sha256=hashlib.sha256(disk.read_bytes()).hexdigest())
     return layer, disk.rename(folder / layer.file_name)
 
@@ -100,13 +100,13 @@ async def test_a_cell_and_its_volume_show_the_layers_merged(isolated, stored, ba
 @pytest.mark.timeout(3000)
 async def test_sixteen_services_have_a_hundred_layers_each(isolated, spare_home, base, tmp_path):
     """In a microVM they share only their base. On the host, so many loop devices would stay in /dev for good."""
-    store, services = Store(spare_home), []
+    store, tree, services = Store(spare_home), installed_tools().tree, []
     with running_warden(spare_home):
         await import_image("base", oci_layout(tmp_path, [base], {}))
         for number in range(MAX_SERVICES):
             name, mark = f"service-{number}", number if "microvm" in isolated else 0
             files = [*({f"layers/{step}": b"%d\n" % mark, "top": b""} for step in range(98)), {"top": name.encode()}]
-            made = dict(small_layer(spare_home.path, each) for each in files)
+            made = dict(small_layer(tree, spare_home.path, each) for each in files)
             layers = (*store.resolve("base").record.layers, *made)
             store.add(Record(name=f"{name}:latest", layers=layers, docker_config={}, origin="a test"), made.values())
             services.append((service(name, name, networks=()), mark))
