@@ -105,8 +105,10 @@ async def test_sixteen_services_have_a_hundred_layers_each(isolated, spare_home,
         await import_image("base", oci_layout(tmp_path, [base], {}))
         for number in range(MAX_SERVICES):
             name, mark = f"service-{number}", number if "microvm" in isolated else 0
-            files = [*({f"layers/{step}": b"%d\n" % mark, "top": b""} for step in range(98)), {"top": name.encode()}]
-            made = dict(small_layer(tree, spare_home.path, each) for each in files)
+            if mark == number:
+                files = [{f"layers/{step}": b"%d\n" % mark, "top": b""} for step in range(98)]
+                middle = [small_layer(tree, spare_home.path, each) for each in files]
+            made = dict([*middle, small_layer(tree, spare_home.path, {"top": name.encode()})])
             layers = (*store.resolve("base").record.layers, *made)
             store.add(Record(name=f"{name}:latest", layers=layers, docker_config={}, origin="a test"), made.values())
             services.append((service(name, name, networks=()), mark))

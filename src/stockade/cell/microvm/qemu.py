@@ -24,7 +24,8 @@ _SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=d
 
 class Qemu:
     name: HypervisorName = "qemu"
-    max_disks = 22  # the board has 24 virtio slots
+    # Of the board's 24 virtio slots, the network and the channel take two, and the last delivers no interrupts.
+    max_disks = 21
     max_cpus = MAX_CPUS
 
     def __init__(self, tools: Tools, *, kvm: bool) -> None:
