@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import subprocess
 import sys
@@ -41,6 +42,7 @@ def is_free(allocation):
 
 @pytest.fixture
 async def survived(tmp_path, monkeypatch):
+    gc.collect()  # or an earlier test's ledger may close the lock file later, which drops every lock of this process
     monkeypatch.setattr(teardown, "_SETTLE_S", 0)
     ledger = Ledger(Home(tmp_path))
     async with ledger.allocation("a test") as allocation:
