@@ -26,8 +26,8 @@ OF_A_CELL = {
     "gateway's jail": ("gateway", "bwrap"),
     "dialler": ("dialler", "python"),
     "dialler's jail": ("dialler", "bwrap"),
-    "QEMU": ("monitor", "qemu"),
-    "QEMU's jail": ("monitor", "bwrap"),
+    "QEMU": ("hypervisor", "qemu"),
+    "QEMU's jail": ("hypervisor", "bwrap"),
 }
 
 

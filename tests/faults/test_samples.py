@@ -154,4 +154,4 @@ def test_a_sample_whose_qemu_is_killed_is_run_again(guest, tmp_path):
     policy = {"isolation": "vm", "allow_emulation": True, "microvm": {"monitor": "qemu", "pool": 0}}
     [struck] = evaluate(tmp_path, ["microvm"], policy, {"default": SERVICES["default"]}).samples
     assert (struck.error, struck.scores["answer"].value, went_on) == (None, 1, [])
-    assert "monitor (qemu) was killed by SIGKILL" in struck.error_retries[0].message
+    assert "hypervisor (qemu) was killed by SIGKILL" in struck.error_retries[0].message

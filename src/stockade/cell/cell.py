@@ -124,7 +124,7 @@ class Cell:
         """The engine, or something in its care, has failed."""
         if self.ended.is_set():
             return
-        # A workload that was given power over its guest can do all that, short of making the monitor fail.
+        # A workload that was given power over its guest can do all that, short of making the hypervisor fail.
         has_power = self.has_guest_root or (self.isolation == "vm" and self.cell_config.policy.microvm.permit)
         if has_power and not self.started_engine.launch.process.returncode:
             self.died = cause

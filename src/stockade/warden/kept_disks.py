@@ -64,7 +64,7 @@ class KeptDisks:
 
     def add(self, record: Kept) -> None:
         disk = self.disk(record.cell)
-        os.chown(disk, 0, 0)  # its monitor's id will go to another cell
+        os.chown(disk, 0, 0)  # its hypervisor's id will go to another cell
         (draft := disk.with_name("draft")).write_text(record.model_dump_json())
         draft.rename(disk.with_name(_RECORD))
         self._records[record.cell] = record
