@@ -221,13 +221,17 @@ class Campaign:
         if not strikes.strike(self.home, cell, due[0].victim):
             return False
         self._spent.add(cell)
-        self.struck.append(due.popleft())
+        self._note(due.popleft())
         return True
+
+    def _note(self, fault):
+        self.struck.append(fault)
+        print(f"{time.strftime('%X')} fault {len(self.struck)}: {fault.victim}, {fault.stage}", flush=True)
 
     def _strike_teardown(self):
         with contextlib.suppress(IndexError):
             time.sleep((fault := self._at_teardown.popleft()).delay)
-            (self.struck if strikes.strike(self.home, None, fault.victim) else self._at_teardown).append(fault)
+            (self._note if strikes.strike(self.home, None, fault.victim) else self._at_teardown.append)(fault)
 
     @contextlib.contextmanager
     def _striking_starts(self):
@@ -242,7 +246,7 @@ class Campaign:
                     elif self._at_boot and strikes.find(self.home, cell, "QEMU"):
                         time.sleep(self._at_boot[0].delay)
                         if strikes.strike(self.home, cell, "QEMU"):
-                            self.struck.append(self._at_boot.popleft())
+                            self._note(self._at_boot.popleft())
 
         done = threading.Event()
         (watcher := threading.Thread(target=watch)).start()
@@ -260,7 +264,7 @@ class Campaign:
             pids = sorted(strikes.processes(self.home, cell) - strikes.processes(self.home, cell, "workload"))
             pids += filter(None, (strikes.find(self.home, cell, victim) for victim in (*GVISOR, "init")))
         if pids and strikes.kill(self._chance.choice(pids)):
-            self.struck.append(self._at_start.popleft())
+            self._note(self._at_start.popleft())
 
 
 def due_score(name):
