@@ -60,6 +60,7 @@ def test_a_few_faults_change_no_score(spare_home, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 def test_200_faults_change_no_score(guest, spare_home, tmp_path, monkeypatch):
     seed, samples = int(os.environ.get("STOCKADE_TEST_SEED", "1")), 20
     faults = microvm_faults(chance := random.Random(seed))
