@@ -30,7 +30,7 @@ GVISOR = ("sandbox", "gofer")
 # The kinds of sample: what each should score, and which processes it has to strike.
 KINDS = {
     "fetches": (1, ("gateway", "gateway's jail", "dialler", "dialler's jail", "init")),
-    "writes": (1, (*GVISOR, *ENGINE, *WARDEN)),
+    "writes": (1, (*GVISOR, "init's stub", "newest stub", *ENGINE, *WARDEN)),
     "attacks": (1, (*GVISOR, "victim's sandbox", "victim's gofer")),
     "fails": (0, (*ENGINE, *WARDEN)),
     "wrecks": (0, ENGINE),
@@ -48,8 +48,10 @@ class Fault(NamedTuple):
 
 
 def microvm_faults(chance):
-    faults = [Fault(stage, "QEMU", chance.uniform(0, 0.1), "boots") for stage in STAGES]
-    return [*faults, Fault("thinking", "QEMU's jail", kind="boots"), Fault("booting", "QEMU", chance.uniform(0, 2))]
+    """Only a few, since each costs an emulated boot."""
+    struck = zip(chance.sample(STAGES, 3), ("QEMU", "QEMU", "QEMU's jail"), strict=True)
+    faults = [Fault(stage, victim, chance.uniform(0, 0.1), "boots") for stage, victim in struck]
+    return [*faults, Fault("booting", "QEMU", chance.uniform(0, 2))]
 
 
 def every_fault(chance):
@@ -176,7 +178,8 @@ class Campaign:
         if len(messages) > 1:
             output = ModelOutput.from_content("mockllm", "done")
         else:
-            if self._reach(name := messages[0].text, "thinking"):
+            # A stub that runs no part of init is missed only when a command is killed, or as the cell closes.
+            if self._reach(name := messages[0].text, "thinking") and self.struck[-1].victim != "newest stub":
                 await anyio.sleep(90)
                 self.talked_on.append(self.struck[-1])
             output = ModelOutput.for_tool_call("mockllm", "act", {"name": name})

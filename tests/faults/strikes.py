@@ -59,6 +59,12 @@ def find(home, cell, victim):
     if victim == "sweeper":
         children = _read(warden := warden_of(home), f"task/{warden}/children").split()
         return next((int(pid) for pid in children if "stockade-sweeper" in _read(pid, "cmdline")), None)
+    if victim.endswith("stub"):  # gVisor's have no command line. The first is the pattern, and the next runs init
+        stubs = [pid for pid in processes(home, cell, OF_A_CELL["sandbox"][0]) if not _read(pid, "cmdline")]
+        stubs.sort(
+            key=lambda pid: int((_read(pid, "status").partition("NSpid:")[2].partition("\n")[0] or "0").split()[-1])
+        )
+        return stubs[1 if victim == "init's stub" else -1] if stubs[1:] else None
     group, name = OF_A_CELL[victim]
     found = {
         pid

@@ -24,6 +24,7 @@ slow = pytest.mark.slow
         ("gvisor", "gofer", signal.SIGKILL, "its gofer was killed by signal 9"),
         pytest.param("gvisor", "gofer", signal.SIGABRT, "its gofer (crashed|was killed)", marks=slow),
         pytest.param("gvisor", "sandbox", signal.SIGSTOP, "its sandbox was suspended", marks=slow),
+        ("gvisor", "init's stub", signal.SIGKILL, "stubs was killed|sandbox was killed"),
         ("container", "init", signal.SIGKILL, "its init was killed by signal 9"),
         ("container", "engine", signal.SIGKILL, "its engine was killed"),
         ("container", "gateway", signal.SIGKILL, "its gateway was lost"),
@@ -42,10 +43,22 @@ async def test_a_strike_from_outside_is_a_fault_and_no_stop(home, isolation, vic
     assert cell.summary["teardown"]["verified"]
 
 
-@pytest.mark.parametrize(("isolation", "victim"), [("gvisor", "gofer"), pytest.param("gvisor", "sandbox", marks=slow)])
+@pytest.mark.parametrize(("isolation", "victim"), [("gvisor", "gofer"), ("gvisor", "sandbox")])
 async def test_a_strike_just_before_the_close_is_not_missed(home, isolation, victim):
     async with stockade.open_run({"isolation": isolation}) as run, run.cell() as cell:
         assert strike(home, cell.id, victim)
+    assert cell.summary["died_by"] == "fault"
+
+
+async def test_a_program_that_died_with_its_stub_is_a_fault_though_one_that_was_killed_inside_is_not(home):
+    async with stockade.open_run({"isolation": "gvisor"}) as run, run.cell() as cell:
+        assert (await cell.exec(["sh", "-c", "sleep 60 & kill -KILL $! $$"])).returncode == 137
+    assert cell.summary["outcome"] == "finished"
+    async with stockade.open_run({"isolation": "gvisor"}) as run, run.cell() as cell:
+        await cell.exec(["sh", "-c", "sleep 60 >/dev/null 2>&1 &"])
+        assert strike(home, cell.id, "newest stub")
+        with contextlib.suppress(CellFaultError):
+            await cell.exec(["sleep", "0.5"])
     assert cell.summary["died_by"] == "fault"
 
 

@@ -152,8 +152,8 @@ class Engine:
             raise EngineError(f"its init did not start: {runtimes.complaint(directory)}")
         self._await_stamps()
         self._sensors.attach(name, pid, root)
-        fault = RuntimeProcesses(runtime, pid, cgroup, granted).fault
-        self._services[name] = Service(name, control, cgroup, table, self._grace_s, self._channel.announce, fault)
+        processes = RuntimeProcesses(runtime, pid, cgroup, granted)
+        self._services[name] = Service(name, control, cgroup, table, self._grace_s, self._channel.announce, processes)
         if service["main"]:
             self._services[name].start_main(service["main"])
 

@@ -1,5 +1,6 @@
 """Tells a runtime that was struck from outside, or crashed, from a service that its workload ended."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -15,7 +16,8 @@ _GO_PANIC = 2  # init never exits with this, and gVisor otherwise passes init's 
 class _State(NamedTuple):
     parent: int
     is_stopped: bool
-    status: int | None  # as `wait` gives it, from the moment that the process begins to end
+    is_exiting: bool
+    status: int  # as `wait` will give it, from the moment that the process is doomed
 
 
 class RuntimeProcesses:
@@ -25,13 +27,24 @@ class RuntimeProcesses:
     """
 
     def __init__(self, runtime: str, pid: int, cgroup: Cgroup, capabilities: frozenset[str]) -> None:
-        self._runtime, self._cgroup = runtime, cgroup
+        self._runtime, self._pid, self._cgroup = runtime, pid, cgroup
         self._names: dict[int, str] = {}
         if runtime == "runsc":
             adopted = (each for each in cgroup.pids() if (state := _state(each)) and state.parent == os.getpid())
             self._names = {pid: "sandbox"} | {each: "gofer" for each in adopted if each != pid}
         elif "SYS_PTRACE" not in capabilities:  # with which the workload can do anything to init
             self._names = {pid: "init"}
+
+    def watch(self) -> list[int]:
+        """A descriptor for each of gVisor's first processes, readable once it ends. The caller closes them.
+
+        Among them are the stubs that run init. If one is killed, gVisor later ends just as if the workload had done it.
+        """
+        descriptors = []
+        for pid in self._cgroup.pids() if self._runtime == "runsc" else ():
+            with contextlib.suppress(ProcessLookupError):
+                descriptors.append(os.pidfd_open(pid))
+        return descriptors
 
     def fault(self) -> str | None:
         """What befell them that no workload can do. Ask before killing the service."""
@@ -45,7 +58,16 @@ class RuntimeProcesses:
                 return f"its {name} was suspended"
             if state.status and (how := _unnatural_end(name, pid, state.status)):
                 return f"its {name} {how}"
-        return None
+        return "one of its sandbox's stubs was killed" if self._runtime == "runsc" and self._lost_a_stub() else None
+
+    def _lost_a_stub(self) -> bool:
+        """A stub runs a process of the workload, which dies with it. gVisor reuses stubs, and ends no sound one."""
+        states = {int(pid): state for pid in os.listdir("/proc") if pid.isdigit() and (state := _state(int(pid)))}
+        parents = {self._pid, *(pid for pid, state in states.items() if state.parent == self._pid)}
+        if not any(state.parent in parents and state.is_exiting and state.status for state in states.values()):
+            return False
+        sandbox = _state(self._pid)  # read last, since its own end takes every stub along
+        return bool(sandbox and not sandbox.is_exiting and not sandbox.status)
 
 
 def _unnatural_end(name: str, pid: int, status: int) -> str | None:
@@ -66,4 +88,4 @@ def _state(pid: int) -> _State | None:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
-    return _State(int(fields[1]), fields[0] == b"T", int(fields[49]) if int(fields[6]) & _PF_EXITING else None)
+    return _State(int(fields[1]), fields[0] == b"T", bool(int(fields[6]) & _PF_EXITING), int(fields[49]))

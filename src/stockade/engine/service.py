@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import select
 import socket
 import threading
 import time
@@ -11,6 +13,7 @@ from stockade.engine.cgroups import Cgroup
 from stockade.engine.framing import Kind, Message, ProtocolError
 from stockade.engine.output import Output
 from stockade.engine.process_table import INIT, ProcessTable
+from stockade.engine.runtime_processes import RuntimeProcesses
 from stockade.engine.streams import EngineError, Stream
 from stockade.engine.worker import KILL_COMMANDS, MAIN, WORK, Worker, WorkerLostError, WorkerStuckError
 
@@ -29,10 +32,10 @@ class Service:
         table: ProcessTable,
         grace_s: float,
         announce: Callable[[Message], None],
-        fault: Callable[[], str | None] = lambda: None,
+        runtime: RuntimeProcesses | None = None,
     ) -> None:
         self._name, self._control, self._cgroup, self._grace_s = name, control, cgroup, grace_s
-        self._table, self._announce, self._fault = table, announce, fault
+        self._table, self._announce, self._runtime = table, announce, runtime
         self._main: Worker | None = None
         self._general_kills = 0
         self._ending = threading.Lock()
@@ -40,7 +43,7 @@ class Service:
         self._end: Message = {}
         self.output = Output(name, announce)
         self._oom_kills = 0
-        threading.Thread(target=self._await_init, daemon=True).start()
+        threading.Thread(target=self._await_init, args=(runtime.watch() if runtime else [],), daemon=True).start()
 
     def perform(self, operation: str, request: Message, stream: Stream) -> Message:
         with contextlib.closing(Worker(self._control, WORK)) as worker:
@@ -55,6 +58,8 @@ class Service:
         answer, general_kills = {}, self._general_kills
         try:
             answer = self._answer(worker, stream.send, stream.cancel_event)
+            if answer.get("code") == _KILLED:
+                self.report_any_end()
             return answer
         finally:
             # `kill_commands` takes the workers too, and checks for itself.
@@ -81,9 +86,9 @@ class Service:
     def report_any_end(self) -> None:
         """A command can fail of a fault a moment before the service is seen to end, and be the cell's last."""
         with self._ending:
-            is_struck = not self._ended.is_set() and self._fault()
-        if is_struck:
-            self._finish("died")
+            fault = not self._ended.is_set() and self._fault()
+        if fault:
+            self._finish("died", fault=fault)
 
     def start_main(self, request: Message) -> None:
         """Returns once the main process runs. When that ends for good, so does the service, as under Docker."""
@@ -136,7 +141,17 @@ class Service:
             raise EngineError("the worker failed", step=step, errno=code)
         raise EngineError("the service has ended", ended=self._end)
 
-    def _await_init(self) -> None:
+    def _fault(self) -> str | None:
+        return self._runtime.fault() if self._runtime else None
+
+    def _await_init(self, watched: list[int]) -> None:
+        poll = select.poll()
+        for descriptor in (self._control.fileno(), *watched):
+            poll.register(descriptor, select.POLLIN)
+        poll.poll()
+        for descriptor in watched:
+            os.close(descriptor)
+        self.report_any_end()
         with contextlib.suppress(OSError):
             self._control.recv(1)
         self._finish("died")
@@ -153,9 +168,9 @@ class Service:
             self._end = {
                 "out_of_memory": self._cgroup.oom_kills() > 0 and (cause == "died" or details.get("code") == _KILLED),
                 "out_of_processes": self._cgroup.refused_forks() > 0,
+                "fault": self._fault(),
                 **details,
                 "cause": cause,
-                "fault": self._fault(),
                 "log": self.output.last(_LOG_TAIL_BYTES),
             }
             deadline = time.monotonic() + self._grace_s
