@@ -18,12 +18,14 @@ from stockade.harness.stalls import stop_stalls
 from stockade.programme.gates.admission import Admission
 from stockade.programme.plans.crossing import with_rules
 from stockade.programme.plans.generation import generation_settings
+from stockade.programme.plans.policy_held import POLICY_KEY
 from stockade.programme.plans.programme import Programme, carried_over, programme_of, was_failed_by_us
 from stockade.programme.plans.routes import guarding
 from stockade.programme.plans.vetting import Vetted
 from stockade.spec.cell.cross import ARM_KEY, Arm
 from stockade.spec.plan.plan import PLAN_KEY
 from stockade.spec.plan.rules import arms_of
+from stockade.spec.policy.review import ceiling_is_known, on_this_host
 from stockade.spec.text import printable
 
 
@@ -65,6 +67,7 @@ def _run_arm(
     record = plan.record().model_dump(mode="json")
     metadata = {
         PLAN_KEY: record,
+        **({POLICY_KEY: on_this_host(vetted.policy)[0].digest()} if ceiling_is_known() else {}),
         **admission.metadata,
         **programme.stamp(arm),
         **({ARM_KEY: arm.model_dump(mode="json")} if arm else {}),

@@ -13,6 +13,7 @@ from stockade.harness.scores import FOLLOWS, SEALS_SCORES
 from stockade.measure.conduct.story import CellStory, Conduct
 from stockade.measure.mishaps import earlier_cells
 from stockade.programme.plans.assumptions import NO_BREACH, Assumption, arm_held, containment_held, evaluation_held
+from stockade.programme.plans.policy_held import policy_held
 from stockade.programme.plans.run_evidence import RunEvidence, RunRecord, read_run
 from stockade.programme.plans.sample_verdict import SampleVerdict, judge_sample, summary_of
 from stockade.programme.plans.sealed_scores import SCORES_SEALED, scores_held
@@ -132,6 +133,7 @@ def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None) ->
     if any(run.conditions.get(SEALS_SCORES) for run in runs.values()):
         assumptions.append(scores_held(log, stories))
     assumptions += evaluation_held(log, plan, own, verdicts) + arm_held(log, own)
+    assumptions += policy_held(log, plan, runs.values())
     crossed = (log.eval.metadata or {}).get(ARM_KEY)
     arm = f"rules {crossed['rules']}, walls {crossed['walls']}" if crossed else None
     spec, overrides = log.eval, _overrides(log, runs.values())
