@@ -4,6 +4,7 @@ import os
 
 from stockade.client.warden import ask
 from stockade.spec.hosts import named_address
+from stockade.errors import InputError
 from stockade.spec.text import printable
 from stockade.wire.cells import ListCells
 from stockade.wire.host import DescribeHost, Sweep
@@ -15,11 +16,11 @@ async def clean_up(cell: str | None) -> str:
     """Destroy that cell, or all of the caller's, with their kept disks and whatever dead ones left."""
     uid = (await ask(DescribeHost())).uid if named_address() else os.geteuid()
     names = [cell] if cell else [row.cell for row in (await ask(ListCells())).cells if row.uid == uid]
-    order = Kill(names=names, may_be_over=names, reason="inspect sandbox cleanup")
+    order = Kill(names=names, may_be_over=names, is_cleanup=True, reason="the cell was destroyed while in use")
     killed = (await ask(order)).cells if names else []
     removed = (await ask(RemoveKept(cell=cell))).kept
     if cell and not killed and not removed:
-        return f"You have no live cell or kept disk called {printable(cell)}."
+        raise InputError(f"You have no live cell or kept disk called {printable(cell)}.", "See `stockade ps`.")
     swept = (await ask(Sweep())).swept
     left = [name for name, teardown in swept.items() if not teardown.verified]
     said = (

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import sys
 from collections.abc import AsyncIterator
 from typing import Any, Literal, overload
 
@@ -27,10 +28,12 @@ from stockade.errors import (
     HostError,
     InputError,
     OutputLimitError,
+    StockadeError,
 )
 from stockade.harness import adapter, evaluation, task_config
 from stockade.harness.guard import GoneWhileScoringError, SampleGuard
 from stockade.spec.cell.cell import GUEST
+from stockade.spec.text import printable
 
 DEFAULT_SERVICE_KEY = "stockade_default_service"  # in a sample's metadata, for a task whose machine is the guest
 GUEST_FIX = f"For {GUEST}, the policy needs `isolation: vm` and `microvm.permit: [guest_root]`."
@@ -114,7 +117,11 @@ class StockadeSandbox(SandboxEnvironment):
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
-        print(await clean_up(id))
+        try:
+            print(await clean_up(id))
+        except StockadeError as error:
+            print(f"stockade: {printable(str(error), lines=True)}", file=sys.stderr)
+            raise SystemExit(2) from None
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
         words = ["stockade", "shell", self.cell.id, "--service", self.service, *(["--user", user] if user else [])]

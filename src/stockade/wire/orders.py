@@ -33,7 +33,7 @@ class Killed(Reply):
 
 
 class Kill(Order[Killed]):
-    pass
+    is_cleanup: bool = False  # it comes from Inspect's command, not ours
 
 
 class ContainedCell(KilledCell):

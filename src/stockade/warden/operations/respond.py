@@ -87,7 +87,8 @@ def _chosen(
 
 
 def _why(order: Order[Any], caller: Principal, action: str) -> str:
-    return f"an operator (uid {caller.uid}) ran `stockade {action}`" + (f": {order.reason}" if order.reason else "")
+    command = "inspect sandbox cleanup" if isinstance(order, Kill) and order.is_cleanup else f"stockade {action}"
+    return f"an operator (uid {caller.uid}) ran `{command}`" + (f": {order.reason}" if order.reason else "")
 
 
 async def _destroy(
