@@ -3,12 +3,15 @@
     sudo -E .venv/bin/python benchmarks/cells.py [--rounds N] [--no-crowd]
 
 It needs `stockade setup` and a Docker engine (DOCKER_HOST is honoured), to which it gives the default image's files.
-Both providers are called through Inspect's interface, turn by turn, and Inspect's random sleep before a sample is not
-counted for either. Exits 1 if a target is missed.
+Every figure but the crowd's comes from real `inspect eval` commands, which take turns and run one sample at a time.
+A sample's life is the time from one sample's solver to the next one's: two model calls, a `bash` call, scoring,
+teardown, logging and the next start. Inspect's random sleep before a Docker sample is left out. Exits 1 if a target is
+missed.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -19,16 +22,14 @@ from collections import defaultdict
 from pathlib import Path
 
 import anyio
+from cells_task import CALLS
+from inspect_ai.log import read_eval_log
 
 import stockade
 from stockade.client.warden import ask
-from stockade.harness.adapter import find_provider
-from stockade.harness.evaluation import briefed
-from stockade.harness.provider import StockadeSandbox
 from stockade.images.store import Store
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.home import Home
-from stockade.spec.policy.policy import Policy
 from stockade.wire.cells import ListCells
 
 COMPOSE = f"""
@@ -40,14 +41,11 @@ services:
     command: tail -f /dev/null
     stop_grace_period: 1s
 """
-MIB = os.urandom(1 << 20)
-CALLS = {
-    "exec": lambda box: box.exec(["true"]),
-    "write 1 MiB": lambda box: box.write_file("/root/file", MIB),
-    "read 1 MiB": lambda box: box.read_file("/root/file", text=False),
+LIFE, WHOLE = "A sample's whole life", "The whole `inspect eval`, of {} samples"
+TARGETS = {
+    "gvisor": {"A command": 3, "Write 1 MiB": 4, "Read 1 MiB": 4, LIFE: 5},
+    "container": {"A command": 8, LIFE: 5},
 }
-LIFE = "start, one exec, teardown"
-TARGETS = {"gvisor": {"exec": 3, "write 1 MiB": 4, "read 1 MiB": 4, LIFE: 4}, "container": {"exec": 8}}
 CROWD, MOST_IDLE_MB, MOST_GROWTH = 64, 100, 1.25
 
 
@@ -64,48 +62,45 @@ def timed(times):
     times.append(time.perf_counter() - began)
 
 
-@contextlib.asynccontextmanager
-async def sample(provider, compose):
-    boxes = await provider.sample_init("benchmark", compose, {})
-    try:
-        yield boxes["default"]
-    finally:
-        await provider.sample_cleanup("benchmark", compose, boxes, False)
+def evaluate(name, folder, options, times):
+    """One real `inspect eval`, whose times are added to `times`."""
+    logs, policy = tempfile.mkdtemp(dir=folder), folder / "policy.yaml"
+    policy.write_text("{}" if name == "docker" else f"isolation: {name}")
+    command = [Path(sys.executable).with_name("inspect"), "eval", "cells_task.py", "--model", "mockllm/model"]
+    command += ["--sandbox", "docker" if name == "docker" else "stockade", "--max-samples", "1", "--display", "none"]
+    command += ["--log-dir", logs, f"-Tcompose={folder / 'compose.yaml'}"]
+    command += [f"-Tlives={options.lives}", f"-Trepeats={options.repeats}"]
+    environment = os.environ | {"STOCKADE_POLICY": str(policy)}
+    with timed(times[name, WHOLE]):
+        done = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
+    logged = [read_eval_log(file) for file in Path(logs).glob("*.eval")]
+    if done.returncode or [log.status for log in logged] != ["success"]:
+        sys.exit(f"The evaluation under {name} failed:\n{done.stderr}{[log.error for log in logged]}")
+    samples = logged[0].samples
+    for sample in samples:
+        assert sample.scores["exact"].value == "C", sample.messages
+        assert sample.metadata.get("stockade", {}).get("isolation", "docker") == name
+    for call in CALLS:
+        times[name, call] += samples[0].metadata[call]
+    reached = sorted(sample.metadata["reached_at"] for sample in samples[1:])
+    assert reached[0] > samples[0].metadata["reached_at"]
+    times[name, LIFE] += [later - earlier for earlier, later in itertools.pairwise(reached)]
 
 
-async def one_round(name, compose, times):
-    provider = find_provider("docker") if name == "docker" else StockadeSandbox
-    with briefed(None if name == "docker" else Policy(isolation=name)):
-        await provider.task_init("benchmark", compose)
-    try:
-        async with sample(provider, compose) as box:
-            for call, action in CALLS.items():
-                for _ in range(10):
-                    with timed(times[name, call]):
-                        await action(box)
-            assert await box.read_file("/root/file", text=False) == MIB
-        for _ in range(3):
-            with timed(times[name, LIFE]):
-                async with sample(provider, compose) as box:
-                    assert (await box.exec(["true"])).success
-    finally:
-        await provider.task_cleanup("benchmark", compose, True)
-
-
-async def beside_docker(compose, rounds):
+def beside_docker(folder, options):
     times = defaultdict(list)
-    for _ in range(rounds):
+    for _ in range(options.rounds):
         for name in ("docker", *TARGETS):
-            await one_round(name, compose, times)
+            evaluate(name, folder, options, times)
     met = True
-    print("| Median | Docker | " + " | ".join(f"`{name}`" for name in TARGETS) + " |\n|---|---|---|---|")
-    for call in (*CALLS, LIFE):
+    print("| Median | Docker |" + "".join(f" `{name}` | Times faster (target) |" for name in TARGETS))
+    print("|---" * (2 + 2 * len(TARGETS)) + "|")
+    for call in (*CALLS, LIFE, WHOLE):
         docker = statistics.median(times["docker", call])
-        row = [call, f"{docker * 1000:.0f} ms"]
+        row = [call.format(options.lives + 2), f"{docker * 1000:,.0f} ms"]
         for name, targets in TARGETS.items():
             ours = statistics.median(times[name, call])
-            target = f"; target {targets[call]}" if call in targets else ""
-            row.append(f"{ours * 1000:.1f} ms ({docker / ours:.1f} times faster{target})")
+            row += [f"{ours * 1000:,.1f} ms", f"{docker / ours:.1f}" + f" ({targets.get(call)})" * (call in targets)]
             met &= docker / ours >= targets.get(call, 0)
         print("| " + " | ".join(row) + " |")
     return met
@@ -137,17 +132,19 @@ async def crowd():
     return each <= MOST_IDLE_MB and last <= first * MOST_GROWTH
 
 
-async def main():
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="evaluations for each sandbox")
+    parser.add_argument("--lives", type=int, default=4, help="samples that are timed in each")
+    parser.add_argument("--repeats", type=int, default=10, help="of each call, in each")
     parser.add_argument("--no-crowd", action="store_true")
     options = parser.parse_args()
     give_docker_the_image()
     with tempfile.TemporaryDirectory() as folder:
-        (compose := Path(folder, "compose.yaml")).write_text(COMPOSE)
-        met = await beside_docker(str(compose), options.rounds)
-    return met & (options.no_crowd or await crowd())
+        Path(folder, "compose.yaml").write_text(COMPOSE)
+        met = beside_docker(Path(folder), options)
+    return met & (options.no_crowd or anyio.run(crowd))
 
 
 if __name__ == "__main__":
-    sys.exit(0 if anyio.run(main) else 1)
+    sys.exit(0 if main() else 1)
