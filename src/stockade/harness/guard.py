@@ -16,6 +16,7 @@ from stockade.engine.framing import Message
 from stockade.errors import CellFaultError, StockadeError
 from stockade.harness import adapter, earlier_cells
 from stockade.harness.scores import attempt_of, result_of
+from stockade.harness.tool_calls import ToolCallCounter
 from stockade.measure.mishaps import EARLIER_KEY, UNREACHED_KEY, is_fault
 from stockade.measure.read.logs import FLAG_OUT_KEY
 from stockade.wire.runs import KeepResult, ReportSample, Standing
@@ -69,7 +70,8 @@ class SampleGuard:
         self._scoring = self._scoring_cut_short = False
         self._solver_scores: list[str] = []
         self._frozen: anyio.Event | None = None
-        self.tokens = self.tool_calls = self._reported_tool_calls = self._events_counted = 0
+        self.tokens = self.tool_calls = self._reported_tool_calls = 0
+        self._counter = ToolCallCounter()
         self.policy: Policy | None = None  # as the warden holds it, under the host's ceiling
         self.judged: set[str] = set()  # the ids of the calls that reached the call monitor
         self.held_a_canary_call = False
@@ -180,10 +182,8 @@ class SampleGuard:
             await anyio.lowlevel.checkpoint()
 
     def _count_tool_calls(self) -> None:
-        """From the transcript, since a hook hears of the last call late, or only after the scoring."""
-        events = self._sample.transcript.history.events_from(self._events_counted) if self._sample else ()
-        self._events_counted += len(events)
-        self.tool_calls += sum(event.event == "tool" for event in events)
+        if self._sample:
+            self.tool_calls = self._counter.count(self._sample.transcript)
 
     async def before_scoring(self) -> None:
         self._count_tool_calls()
