@@ -16,6 +16,7 @@ from inspect_ai.event import InfoEvent
 from inspect_ai.solver import solver
 from inspect_ai.tool import bash
 from inspect_ai.util import sandbox
+from packaging.version import Version
 
 from stockade.errors import HostError
 from stockade.evidence.folder import read_events
@@ -111,10 +112,12 @@ def test_no_other_file_uses_a_private_name():
     assert using == {"adapter.py"}
 
 
-def test_the_tested_range_is_what_the_package_asks_for_and_what_is_pinned():
+def test_the_tested_range_is_what_the_package_asks_for_and_the_manual_says():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert f"inspect-ai>={adapter.OLDEST_TESTED}" in project["dependencies"]
-    assert f"inspect-ai=={adapter.NEWEST_TESTED}\n" in (ROOT / "requirements.txt").read_text()
+    [pinned] = re.findall(r"^inspect-ai==(\S+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    assert Version(adapter.OLDEST_TESTED) <= Version(pinned) <= Version(adapter.NEWEST_TESTED)
+    assert f"{adapter.OLDEST_TESTED} to {adapter.NEWEST_TESTED}" in (ROOT / "docs/tested.md").read_text()
 
 
 def test_without_the_running_sample_cells_still_run_and_the_loss_is_said_everywhere(home, remove, tmp_path, capsys):

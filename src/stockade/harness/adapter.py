@@ -20,7 +20,7 @@ from inspect_ai.util import SandboxEnvironment, registry_info
 
 from stockade.errors import HostError, InputError
 
-OLDEST_TESTED, NEWEST_TESTED = "0.3.298", "0.3.298"
+OLDEST_TESTED, NEWEST_TESTED = "0.3.297", "0.3.299"
 FIX = f"pip install 'inspect-ai>={OLDEST_TESTED},<={NEWEST_TESTED}', the tested range, or upgrade Stockade."
 
 PLANS = "plans cannot be checked or run"
@@ -29,6 +29,7 @@ BENCHMARKS = "a task cannot be loaded by its name"
 MONITOR = "a plan with a call monitor cannot run"
 TASKS = "a retry cannot be held to its first policy, and a stockade.yaml beside a task is not found"
 RETRIES = "what a cancelled sample did is not carried into the log of its task's retry"
+CHECKPOINTS = "a checkpoint that reads a canary or a forbidden path is not refused, and counts against the agent"
 SAMPLES = (
     "Stockade cannot reach a running sample: token and tool-call budgets are NOT enforced, a frozen cell does not hold "
     "the model, a stopped cell ends its sample only at the next command, and the log gets no account of the cell"
@@ -69,6 +70,8 @@ PRIVATE = {
     "EvalSampleSource": Private("_eval.task.run", TASKS, members="seed prior_created"),
     "SeedSource": Private("_eval.task.run", TASKS, members="source"),
     "task_run": Private("_eval.task.run", TASKS, "options"),
+    "_CheckpointerSetup": Private("util._checkpoint.checkpointer_impl", CHECKPOINTS, members="_config"),
+    "ResolvedCheckpointConfig": Private("util._checkpoint.config", CHECKPOINTS, members="sandbox_paths"),
     "_tool_approver": Private("approval._apply", MONITOR),
     "PolicyApprover": Private("approval._policy", MONITOR, members="_matchers"),
 }
@@ -144,6 +147,14 @@ def end_in_error(sample: "ActiveSample", error: Exception) -> None:
 
 def record(sample: "ActiveSample", event: Event) -> None:
     sample.transcript._event(event)
+
+
+def checkpoint_paths() -> dict[str, list[str]] | None:
+    """The folders that the running sample's checkpoints name, by service. None if it takes no checkpoints."""
+    setup = getattr(active_sample(), "checkpointer", None)
+    if missing(CHECKPOINTS) or not isinstance(setup, _get("_CheckpointerSetup")):
+        return None
+    return dict(setup._config.sandbox_paths)
 
 
 def first_approver() -> str | None:

@@ -16,7 +16,7 @@ from inspect_ai.util import SandboxEnvironmentConfigType
 from stockade.api.cell import Cell
 from stockade.api.run import Run
 from stockade.errors import CellFaultError, HostError, StockadeError
-from stockade.harness import adapter, keeping, policy_choice
+from stockade.harness import adapter, checkpoints, keeping, policy_choice
 from stockade.harness.guard import SampleGuard, current_guard
 from stockade.harness.policy_choice import Choice
 from stockade.harness.scores import FOLLOWS, SEALS_SCORES
@@ -162,6 +162,7 @@ async def open_cell(
     try:
         await guard.begin(cell.id, run._policy)
         cell._when_ended(guard.cell_ended)
+        await checkpoints.refuse_false_signals(cell, run._policy)
     except BaseException:
         await close_cell(cell, guard)
         raise
@@ -241,7 +242,7 @@ async def _run(policy: Policy) -> Run:
     async with evaluation.changing:
         if (old := evaluation.runs.get(key)) is None or old._is_over:
             brief = _briefs[-1] if _briefs else Brief()
-            lost = adapter.missing(adapter.SAMPLES)
+            lost = adapter.missing(adapter.SAMPLES, adapter.CHECKPOINTS)
             conditions = {
                 "inspect_ai": importlib.metadata.version("inspect-ai"),
                 SEALS_SCORES: True,
