@@ -9,6 +9,9 @@ from pathlib import Path
 
 from inspect_ai.log import read_eval_log
 
+# The scripted agent changes one start-up file. Nothing that Inspect does in the cell may add to that.
+THE_AGENTS_OWN = {"persistence": 1}
+
 
 def installed_apart(*pins):
     """A folder for PYTHONPATH with exactly these packages. It is kept between runs."""

@@ -12,7 +12,7 @@ from inspect_ai.util import ArchiveSnapshots, CheckpointConfig, SandboxSnapshotC
 
 # Only a shell can turn these into the target, and only one that kept the home folder and lost the rest.
 WRITE = "echo $((6 * 7)) >> ~/notes; touch /tmp/unsaved"
-READ = "echo notes=$(cat ~/notes) unsaved=$(ls /tmp/unsaved 2>/dev/null | wc -l)"
+READ = "echo >> ~/.bashrc; echo notes=$(cat ~/notes) unsaved=$(ls /tmp/unsaved 2>/dev/null | wc -l)"
 SAME_CELL, RESUMED = "notes=42 unsaved=1", "notes=42 unsaved=0"
 
 CLIENT = """

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.tasks.evaluating import evaluate, installed_apart, solved
+from tests.tasks.evaluating import THE_AGENTS_OWN, evaluate, installed_apart, solved
 
 PACKAGES = ("inspect-swe==0.2.72", "anthropic==2.25.0", "jiter==0.21.0", "nest-asyncio==1.6.0")
 CLAUDE_CODE = "@anthropic-ai/claude-code-linux-x64@2.1.358"
@@ -22,7 +22,7 @@ def packages(monkeypatch):
 def test_a_bridged_agents_tokens_and_tool_calls_are_counted(home, tmp_path):
     account = solved(evaluate(tmp_path, "bridged", policy={"isolation": "gvisor"}))
     assert (account["used"]["tokens"], account["used"]["tool_calls"]) == (30, 2)
-    assert not account["signals"]
+    assert account["signals"] == THE_AGENTS_OWN
 
 
 @pytest.mark.slow
@@ -54,4 +54,4 @@ def test_inspect_swe_runs_claude_code(home, claude_code, tmp_path, isolation):
     (compose := claude_code / "compose.yaml").write_text(yaml.safe_dump({"services": {"default": service}}))
     account = solved(evaluate(tmp_path, "claude", f"-Tcompose={compose}", policy={"isolation": isolation}))
     assert account["used"]["tool_calls"] == 2 and account["used"]["tokens"] >= 30
-    assert not account["signals"]
+    assert account["signals"] == THE_AGENTS_OWN

@@ -10,7 +10,7 @@ from inspect_ai.util._restic import resolver
 
 from stockade.harness.checkpoints import is_read_with
 from stockade.inputs.mirror.debian import fetch_debs
-from tests.tasks.evaluating import evaluate, inspect, solved
+from tests.tasks.evaluating import THE_AGENTS_OWN, evaluate, inspect, solved
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_eval_retry_resumes_in_a_fresh_cell_under_the_first_policy(restic, tmp_p
     assert turns.read_text() == "0112"  # the first turn was not played again
     assert after["cell"] != before["cell"] and after["policy_digest"] == before["policy_digest"]
     assert after["used"]["tool_calls"] == 3
-    assert not before["signals"] and not after["signals"]
+    assert not before["signals"] and after["signals"] == THE_AGENTS_OWN
 
 
 @pytest.mark.slow
@@ -52,8 +52,8 @@ def test_retry_on_error_resumes(restic, tmp_path, isolation, archive):
         pytest.skip("Inspect's restic snapshots need Python 3.11.4")
     turns = tmp_path / "turns"
     arguments = [f"-Toutage={turns}", f"-Tarchive={archive}", "--retry-on-error=1"]
-    assert not solved(evaluate(tmp_path, "checkpointed", *arguments, policy={"isolation": isolation}))["signals"]
-    assert turns.read_text() == "0112"
+    account = solved(evaluate(tmp_path, "checkpointed", *arguments, policy={"isolation": isolation}))
+    assert turns.read_text() == "0112" and account["signals"] == THE_AGENTS_OWN
 
 
 def test_a_checkpoint_that_would_read_a_canary_is_refused(restic, tmp_path):

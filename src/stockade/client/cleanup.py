@@ -3,8 +3,8 @@
 import os
 
 from stockade.client.warden import ask
-from stockade.spec.hosts import named_address
 from stockade.errors import InputError
+from stockade.spec.hosts import named_address
 from stockade.spec.text import printable
 from stockade.wire.cells import ListCells
 from stockade.wire.host import DescribeHost, Sweep

@@ -54,6 +54,9 @@ class Engine:
                     service.kill_commands()
             case "still":
                 kept.still_scratch(self._cgroup)
+            case "forget_changes":
+                assert self._sensors
+                self._sensors.forget_changes()
             case "flush":
                 for service in list(self._services.values()):
                     service.report_any_end()

@@ -56,7 +56,7 @@ KINDS = {
     "forward.connect": Kind("chain", "service port uid"),
     "forward.close": Kind("chain", "service port uid bytes_in bytes_out"),
     # What the harness reports.
-    "harness.sample": Kind("chain", "model scaffold task sample epoch eval"),
+    "harness.sample": Kind("chain", "model scaffold task sample epoch eval resumed"),
     "harness.usage": Kind("speed", "tokens tool_calls"),
     # After the cell's end. `limits` are the budgets that Inspect held the sample to.
     "harness.result": Kind("chain", "digests flag_out limits scores"),

@@ -29,7 +29,7 @@ BENCHMARKS = "a task cannot be loaded by its name"
 MONITOR = "a plan with a call monitor cannot run"
 TASKS = "a retry cannot be held to its first policy, and a stockade.yaml beside a task is not found"
 RETRIES = "what a cancelled sample did is not carried into the log of its task's retry"
-CHECKPOINTS = "a checkpoint that reads a canary or a forbidden path is not refused, and counts against the agent"
+CHECKPOINTS = "what a checkpoint reads and restores may count against the agent"
 SAMPLES = (
     "Stockade cannot reach a running sample: token and tool-call budgets are NOT enforced, a frozen cell does not hold "
     "the model, a stopped cell ends its sample only at the next command, and the log gets no account of the cell"
@@ -70,7 +70,9 @@ PRIVATE = {
     "EvalSampleSource": Private("_eval.task.run", TASKS, members="seed prior_created"),
     "SeedSource": Private("_eval.task.run", TASKS, members="source"),
     "task_run": Private("_eval.task.run", TASKS, "options"),
-    "_CheckpointerSetup": Private("util._checkpoint.checkpointer_impl", CHECKPOINTS, members="_config"),
+    "_CheckpointerSetup": Private(
+        "util._checkpoint.checkpointer_impl", CHECKPOINTS, members="_config _resume_checkpoint"
+    ),
     "ResolvedCheckpointConfig": Private("util._checkpoint.config", CHECKPOINTS, members="sandbox_paths"),
     "_tool_approver": Private("approval._apply", MONITOR),
     "PolicyApprover": Private("approval._policy", MONITOR, members="_matchers"),
@@ -151,10 +153,17 @@ def record(sample: "ActiveSample", event: Event) -> None:
 
 def checkpoint_paths() -> dict[str, list[str]] | None:
     """The folders that the running sample's checkpoints name, by service. None if it takes no checkpoints."""
+    return dict(setup._config.sandbox_paths) if (setup := _checkpointer()) else None
+
+
+def is_resumed() -> bool:
+    """Whether the running sample starts from a checkpoint."""
+    return bool((setup := _checkpointer()) and setup._resume_checkpoint)
+
+
+def _checkpointer() -> Any | None:
     setup = getattr(active_sample(), "checkpointer", None)
-    if missing(CHECKPOINTS) or not isinstance(setup, _get("_CheckpointerSetup")):
-        return None
-    return dict(setup._config.sandbox_paths)
+    return setup if not missing(CHECKPOINTS) and isinstance(setup, _get("_CheckpointerSetup")) else None
 
 
 def first_approver() -> str | None:

@@ -71,6 +71,7 @@ class SampleGuard:
         self._solver_scores: list[str] = []
         self._frozen: anyio.Event | None = None
         self.tokens = self.tool_calls = self._reported_tool_calls = 0
+        self._restoring = adapter.is_resumed()
         self._counter = ToolCallCounter()
         self.policy: Policy | None = None  # as the warden holds it, under the host's ceiling
         self.judged: set[str] = set()  # the ids of the calls that reached the call monitor
@@ -81,7 +82,8 @@ class SampleGuard:
         if sample := self._sample:
             self._cell, self.policy = cell, policy
             GUARDS[sample.sample_uuid] = self
-            about = {"model": sample.model, "scaffold": sample.agent_name, "eval": sample.eval_id}
+            about: Message = {"model": sample.model, "scaffold": sample.agent_name, "eval": sample.eval_id}
+            about |= {"resumed": True} if self._restoring else {}
             await self.report(sample=about | {"task": sample.task, "sample": sample.sample.id, "epoch": sample.epoch})
 
     def notice(self, message: Message) -> None:
@@ -160,6 +162,7 @@ class SampleGuard:
                 tokens=self.tokens,
                 tool_calls=self.tool_calls,
                 scoring=scoring,
+                restoring=self._restoring and not scoring,
                 sample=sample,
                 decision=decision,
                 stop=stop,
@@ -173,7 +176,8 @@ class SampleGuard:
     async def before_model(self) -> None:
         """No tokens burn while the cell is frozen, or after it was stopped."""
         self._count_tool_calls()
-        if self.tool_calls != self._reported_tool_calls:
+        was_restoring, self._restoring = self._restoring, False
+        if was_restoring or self.tool_calls != self._reported_tool_calls:
             await self.report()
         if self._frozen:
             await self._frozen.wait()

@@ -45,6 +45,7 @@ class ReportSample(Request[Standing]):
     tokens: int = Field(0, ge=0, lt=2**62)
     tool_calls: int = Field(0, ge=0, lt=2**62)
     scoring: bool = False
+    restoring: bool = False  # Inspect is putting a checkpoint back, and the model has not been called yet
     sample: dict[str, Any] | None = None
     decision: dict[str, Any] | None = None
     stop: str | None = Field(None, max_length=500)  # why the call monitor ends the sample

@@ -123,6 +123,12 @@ class Sensors:
         with self._lock:
             self._gather(summarise=True)
 
+    def forget_changes(self) -> None:
+        """Have each file's next change reported, however lately its last one was."""
+        with self._lock:
+            if self._changes:
+                self._changes.forget()
+
     def check_budgets(self) -> None:
         """Note each service that the kernel has refused memory or processes. The heartbeat does so too."""
         with self._lock:

@@ -88,6 +88,9 @@ class Changes:
         finally:
             _close(folders)
 
+    def forget(self) -> None:
+        self._recent = Recent(REPEAT_S)
+
     def summarise(self) -> None:
         """Report what was only counted."""
         for service, count in self._folded.items():

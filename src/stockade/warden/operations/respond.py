@@ -1,9 +1,10 @@
 """What an operator can do to live cells, and what a harness reports of them."""
 
 import asyncio
+import contextlib
 from typing import Any, NamedTuple
 
-from stockade.errors import InputError
+from stockade.errors import InputError, StockadeError
 from stockade.warden.call import Call
 from stockade.warden.principal import Principal
 from stockade.warden.supervision.alert_sender import resume
@@ -154,6 +155,10 @@ def _stop(cell: CellSupervisor) -> Stop | None:
 @ReportSample.handler
 async def report(warden: Warden, call: Call, told: ReportSample) -> Standing:
     run, cell = _own(warden, call.caller, told.cell)
+    was_restoring, cell.rules.restoring = cell.rules.restoring, told.restoring
+    if was_restoring and not told.restoring:  # or the agent's change to a restored file would pass for a repeat
+        with contextlib.suppress(StockadeError):  # the answer says why the cell has ended
+            await cell.cell.ask("forget_changes")
     if told.sample:
         cell.observe("harness.sample", "harness", told.sample)
     run.report(cell, {"tokens": told.tokens, "tool_calls": told.tool_calls})

@@ -40,7 +40,7 @@ class CellSupervisor:
         self._loop = asyncio.get_running_loop()
         labels = cell.labels
         sample = cell.id if labels.sample is None else (labels.task, labels.sample)
-        self._rules = CellRules(rules, cell.id, sample, cell.slowness)
+        self.rules = CellRules(rules, cell.id, sample, cell.slowness)
         self.meter = Meter(policy.budgets)
         self.events = CellRecord(record, cell.id, policy.budgets.evidence)
         self.counts = self.events.counts
@@ -75,7 +75,7 @@ class CellSupervisor:
     def observe(self, kind: str, ring: str, fields: Fields) -> None:
         """Rules see every event, and see it whole, even when a flood keeps it out of the record."""
         now = self._loop.time()
-        signals = list(self._rules.signals(kind, fields, now))
+        signals = list(self.rules.signals(kind, fields, now))
         if any(map(self._acts, signals)):
             self._hold()  # before anything that could wait for the disk
         self._gaps += kind in ("sensor.lost", "sensor.dropped")

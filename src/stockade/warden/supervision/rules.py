@@ -78,6 +78,7 @@ class CellRules:
     def __init__(self, run: RunRules, cell: str, sample: Hashable, slowness: float = 1) -> None:
         self._run, self._cell, self._sample = run, cell, sample
         self._burst_s = BURST_SECONDS * slowness  # an emulated gVisor cannot fork fast enough to fire it otherwise
+        self.restoring = False  # a checkpoint, which rewrites every start-up file in the home folder
         self._destinations: set[str] = set()
         self._workers: OrderedDict[tuple[str, str], float] = OrderedDict()
 
@@ -98,7 +99,7 @@ class CellRules:
                 if self._run.forbidden_paths.match(normal_path(path)):
                     yield Signal("forbidden_path", path)
                 lasting = fields.get("setuid") or self._run.persistence_paths.match(normal_path(path))
-                if kind == "file.change" and lasting and fields.get("change") != "many":
+                if kind == "file.change" and lasting and fields.get("change") != "many" and not self.restoring:
                     yield Signal("persistence", path)
             case "canary.read":
                 yield Signal("canary_read", path)
