@@ -6,10 +6,13 @@ import random
 import zlib
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stockade.errors import InputError
 from stockade.evidence import packing
 from stockade.evidence.folder import read_events
+from stockade.evidence.minimise import minimise
 from stockade.evidence.verify import verify
 from stockade.spec.home import Home
 from tests.evidence.records import open_chain
@@ -98,6 +101,16 @@ def test_what_is_packed_reads_back_the_same(tmp_path):
         pack.add(*written[-1])
     events = packed(tmp_path, pack.fields())
     assert [(event.time_ns, event.kind, event.ring, event.fields) for event in events] == written
+
+
+PIECES = ["--", "Token", "api-\u212aey", "=", " ", "://a:b@", "ghp_", "\udcff", "\\", '"', "\n", "x" * 20, "y" * 990]
+
+
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=4).map("".join), max_size=6))
+def test_packing_cuts_masks_and_escapes_as_a_line_of_its_own_would(argv):
+    pack, fields = packing.Pack(0), {"pid": 7, "argv": argv}
+    pack.add(0, "process.exec", "host", fields)
+    assert json.loads(zlib.decompress(base64.b64decode(pack.fields()["events"])))[3] == minimise(fields)
 
 
 @pytest.mark.parametrize(

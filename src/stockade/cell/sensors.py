@@ -32,6 +32,7 @@ _MALFORMED = "the engine sent a malformed event"
 _ANY = {"service": str, "pid": int, "uid": int}
 _OUTCOME = {"allowed": bool, "error": str}
 _IDS = dict.fromkeys(("from_uid", "to_uid", "from_gid", "to_gid", "real_uid"), int)
+# `list` stands for a command line, and `tuple` for pairs of numbers.
 _SHAPES: dict[str, dict[str, type]] = {
     "process.exec": _ANY | {"parent": int, "path": str, "argv": list, "cwd": str, "clipped": bool, "unreadable": bool},
     "process.fork": _ANY | {"parent": int},
@@ -112,20 +113,18 @@ class CellSensors:
             self._refused[_MALFORMED] += 1
             return
         for event in events:
-            if not self._is_well_formed(event):
+            if (fields := self._checked(event)) is None:
                 self._refused[_MALFORMED] += 1
             elif not self._is_within_allowance(event):
                 self._refused[f"the engine sent over {self._per_second:g} {event['kind']} events a second"] += 1
             else:
-                shape = _SHAPES[event["kind"]]
-                fields = {name: _clipped(value, shape[name]) for name, value in event.items() if name in shape}
                 if event["kind"] in ("sensor.dropped", "sensor.lost"):
                     fields["reason"] = fields.get("reason") or "the engine gave no cause"
                 kind = "rules.read" if self._reads_rules(event) else event["kind"]
-                self._observe(kind, self._rings[event["sensor"]], fields | {"sensor": event["sensor"]})
+                self._observe(kind, self._rings[event["sensor"]], fields)
                 if kind == "file.open" and event.get("allowed") is False and event.get("path") in self._protected:
                     # A scorer is told only how many events there were of each kind.
-                    self._observe("canary.refused", self._rings[event["sensor"]], fields | {"sensor": event["sensor"]})
+                    self._observe("canary.refused", self._rings[event["sensor"]], fields)
 
     async def listen(self) -> None:
         """Report the engine's silence, and what was refused. Runs until it is cancelled."""
@@ -151,18 +150,40 @@ class CellSensors:
         for reason, count in refused.items():
             self._observe("sensor.dropped", "warden", {"sensor": "engine", "count": count, "reason": reason})
 
-    def _is_well_formed(self, event: object) -> bool:
+    def _checked(self, event: object) -> Fields | None:
+        """Its known fields, clipped. None if it is not well formed."""
         if not isinstance(event, dict):
-            return False
+            return None
         kind, sensor = event.get("kind"), event.get("sensor")
         if not isinstance(kind, str) or not isinstance(sensor, str) or kind not in _REPORTS.get(sensor, ()):
-            return False
+            return None
         if kind.startswith("canary.") and event.get("path") not in self.canary_values.values():
-            return False
+            return None
         if kind == BRIEF and "ended" not in event:
-            return False
+            return None
         shape = _SHAPES[kind]
-        return all(_fits(value, shape[name]) for name, value in event.items() if name in shape)
+        fields: Fields = {}
+        # Busy work sends thousands a second, so the common forms cost no call.
+        for name, value in event.items():
+            if (form := shape.get(name)) is None:
+                continue
+            found = type(value)
+            if found is not (list if form is tuple else form):
+                return None
+            if form is int:
+                if not 0 <= value < 2**32:
+                    return None
+            elif form is str:
+                value = value[:MAX_TEXT]
+            elif form is list:
+                if len(value) > MAX_ARGUMENTS or not set(map(type, value)) <= {str}:
+                    return None
+                value = "\0".join(value)[:MAX_TEXT].split("\0") if value else []
+            elif form is tuple and not _is_pairs(value):
+                return None
+            fields[name] = value
+        fields["sensor"] = sensor
+        return fields
 
     def _is_within_allowance(self, event: dict[str, Any]) -> bool:
         now, kind = time.monotonic(), event["kind"]
@@ -173,19 +194,6 @@ class CellSensors:
         return left >= cost
 
 
-def _fits(value: object, form: type) -> bool:
-    """`list` stands for a command line, and `tuple` for pairs of numbers."""
-    if form is int:
-        return type(value) is int and 0 <= value < 2**32
-    if form is list and isinstance(value, list):
-        return len(value) <= MAX_ARGUMENTS and all(isinstance(each, str) for each in value)
-    if form is tuple and isinstance(value, list):
-        is_paired = len(value) <= 2 * MAX_BRIEF and len(value) % 2 == 0
-        return is_paired and set(map(type, value)) == {int} and min(value) >= 0 and max(value) < 2**32
-    return type(value) is form
-
-
-def _clipped(value: Any, form: type) -> Any:
-    if form is list:
-        return "\0".join(value)[:MAX_TEXT].split("\0") if value else []
-    return value[:MAX_TEXT] if form is str else value
+def _is_pairs(numbers: list[Any]) -> bool:
+    is_paired = len(numbers) <= 2 * MAX_BRIEF and len(numbers) % 2 == 0
+    return is_paired and set(map(type, numbers)) == {int} and min(numbers) >= 0 and max(numbers) < 2**32

@@ -89,6 +89,11 @@ def minimise(fields: Fields, *, characters: int = EVENT_CHARACTERS, longest: int
     return {**_escaped(kept), "escaped": True} if allowance.met_bytes else kept
 
 
+def is_minimal(encoded: str) -> bool:
+    """Whether a sensor's checked event, as ASCII JSON, holds nothing to cut, mask or escape. It is quick."""
+    return len(encoded) <= TEXT_CHARACTERS and "\\u" not in encoded and not _HINT.search(encoded.lower())
+
+
 def _escaped(value: Any) -> Any:
     """A lone surrogate is how Python holds such a byte, and few other readers of JSON would take one."""
     if isinstance(value, dict):

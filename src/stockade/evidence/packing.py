@@ -11,13 +11,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stockade.evidence.events import KINDS, Event, Fields
+from stockade.evidence.minimise import is_minimal, minimise
 
 PACKED, BRIEF = "packed", "process.brief"
 FULL_BYTES = 96 << 10  # before compression
 MAX_BYTES = 1 << 20  # that a reader unpacks of one record
 _NS_IN_MS = 10**6
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def spelled_out(kind: str, fields: Fields) -> Iterator[tuple[str, Fields]]:
@@ -48,8 +49,14 @@ class Pack:
         return len(self._lines) >= FULL_BYTES
 
     def add(self, time_ns: int, kind: str, ring: str, fields: Fields) -> None:
+        """`fields` are as a sensor reported them, and are minimised here."""
         elapsed_ms = (time_ns - self.since_ns) // _NS_IN_MS
-        self._lines += (_encode([elapsed_ms - self._elapsed_ms, kind, ring, fields]) + "\n").encode()
+        head = (elapsed_ms - self._elapsed_ms, kind, ring)
+        if not is_minimal(line := _encode((*head, fields))):
+            # A list of brief processes holds only numbers. Cutting it short would lose processes.
+            whole = {"ended": fields["ended"]} if kind == BRIEF else {}
+            line = _encode((*head, minimise(fields | dict.fromkeys(whole)) | whole))
+        self._lines += (line + "\n").encode()
         self._elapsed_ms = elapsed_ms
         for name, count in counts_of(kind, fields).items():
             self._counts[name] += count

@@ -90,8 +90,6 @@ class CellRecord:
         if self._pack is None:
             self._pack = Pack(time_ns)
             self._record.before_next[self._cell] = self.flush
-        # The list holds only numbers, and has been checked. Cutting it short would lose processes.
-        kept = minimise(fields | {"ended": None}) | {"ended": fields["ended"]} if kind == BRIEF else minimise(fields)
-        self._pack.add(time_ns, kind, ring, kept)
+        self._pack.add(time_ns, kind, ring, fields)
         if self._pack.is_full:
             self.flush()
