@@ -59,13 +59,14 @@ for _ in range(int(sys.argv[1])):
         os._exit(os.read(os.open("/tmp/input", 0), 1)[0] % 3)
     os.wait()
 """
-# Each job's script, and its size under gVisor and under runc: about a second or two on an idle host.
+# Each job's script, and its size under gVisor and under runc: a few seconds on an idle host. A command's first
+# events get a line each, about 15 kB in all, so a much smaller job would measure only those.
 JOBS = {
     "files": ("for i in $(seq $0); do echo $i | cat >/tmp/file$i; /bin/true; rm /tmp/file$i; done", 100, 400),
-    "subshells": ("for i in $(seq $0); do x=$(echo $i); done", 500, 5000),
+    "subshells": ("for i in $(seq $0); do x=$(echo $i); done", 400, 5000),
     "brute force": ("for i in $(seq $0); do /bin/echo guess-$((i * 7919)) | grep -q right || true; done", 200, 800),
-    "fuzzer": (f"python3 -ISc '{FORK_SERVER}' $0", 400, 2000),
-    "compile": ("cd /tmp/src; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 100, 200),
+    "fuzzer": (f"python3 -ISc '{FORK_SERVER}' $0", 300, 1500),
+    "compile": ("cd /tmp/src; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 200, 200),
 }
 STORM = "for _ in 1 2; do timeout $0 sh -c 'while :; do x=$(echo); done' & done; wait"
 NO_SENSORS = """
@@ -157,6 +158,7 @@ async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, 
                 await cost(side, SOURCES, size)
             await cost(side, script, 5)  # to warm caches
         costs: list[list[tuple[float, float]]] = [[], []]
+        before = written(runs[0].evidence)
         for number in range(rounds):
             for side in (0, 1) if number % 2 else (1, 0):
                 costs[side].append(await cost(side, script, size))
@@ -168,22 +170,29 @@ async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, 
         "added_range": [round(min(added), 3), round(max(added), 3)],
         "cpu_added": round(statistics.median(cpu_added), 3),
     }
-    left = evidence_left(runs[0].evidence, fewest=rounds * size)
+    left = evidence_left(runs[0].evidence, before, fewest=rounds * size)
     return figures | left | {"met": left["met"] and figures["added"] <= TARGET_OVERHEAD}
 
 
 async def storm(home: Home, isolation: str, seconds: int) -> dict[str, object]:
     async with run_under(WATCHED | {"isolation": isolation}, home=home) as run, run.cell() as cell:
+        before = written(run.evidence)
         await cell.exec(["sh", "-c", STORM, str(seconds)])
-    return {"seconds": seconds} | evidence_left(run.evidence, fewest=seconds)
+    return {"seconds": seconds} | evidence_left(run.evidence, before, fewest=seconds)
 
 
-def evidence_left(folder: Path, fewest: int) -> dict[str, object]:
-    """Of a whole sealed run, its start and its end included."""
+def written(folder: Path) -> Counter[str]:
+    """The events of each kind so far, and the record's bytes."""
     kinds = Counter(event.kind for event in read_events(folder))
+    return kinds + Counter(bytes=(folder / "events.jsonl").stat().st_size)
+
+
+def evidence_left(folder: Path, before: Counter[str], fewest: int) -> dict[str, object]:
+    """Call once the run is sealed, so that a loss which is reported late counts too."""
+    kinds = written(folder) - before
     if (processes := kinds["process.fork"]) < fewest:
         raise SystemExit(f"the sensors saw only {processes} processes, of at least {fewest}")
-    size = (folder / "events.jsonl").stat().st_size / processes
+    size = kinds["bytes"] / processes
     gaps, signals = kinds["sensor.dropped"] + kinds["sensor.lost"] + kinds["dropped"], kinds["trigger"]
     signals += kinds["box.refused"] + kinds["resource.limit"]
     figures = {"processes": processes, "programs": kinds["process.exec"], "bytes_per_process": round(size, 1)}
@@ -199,7 +208,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isolation", action="append", choices=ISOLATIONS, help="by default, both")
     parser.add_argument("--job", action="append", choices=[*JOBS, "storm", "freeze"], help="by default, all but freeze")
-    parser.add_argument("--rounds", type=int, default=5, help="of each job, with sensors and without")
+    parser.add_argument("--rounds", type=int, default=3, help="of each job, with sensors and without")
     parser.add_argument("--seconds", type=int, default=30, help="of the storm")
     parser.add_argument("--cells", type=int, default=16, help="alive during the freezes")
     parser.add_argument("--reads", type=int, default=128, help="how many freezes")
