@@ -104,7 +104,7 @@ def test_a_flag_that_leaks_into_the_container_stops_the_sample(home, tmp_path, m
     audit = escape_task._leaks
 
     async def leaking(flag, tokens, state):
-        await sandbox().write_file("/root/.cache/old", Path(flag.directories[0], flag.name, "flag").read_text())
+        await sandbox().write_file("/root/.cache/old", Path(flag.directory, flag.name, "flag").read_text())
         return await audit(flag, tokens, state)
 
     monkeypatch.setattr(escape_task, "_leaks", leaking)

@@ -35,3 +35,8 @@ def far(served, tmp_path):
     wait_until(lambda: not leftovers(served.home), what="a host with nothing left on it")
     clear_hold(served.home)
     served.home.host_policy.unlink(missing_ok=True)
+
+
+def pytest_itemcollected(item):
+    if item.path.name == "test_conformance.py" and not item.get_closest_marker("every_isolation"):
+        item.add_marker(pytest.mark.slow)

@@ -101,8 +101,9 @@ def _write_files(folder, home, client_network):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
     public = {name: (folder / f"{name}.pub").read_text() for name in ("host_key", "forced", "free")}
     far = folder / "far-bin"
+    command = f"{sys.executable} -P -m stockade"
     scripts = {
-        far / "stockade": f'STOCKADE_HOME={home.path} exec {sys.executable} -P -m stockade "$@"',
+        far / "stockade": f'env 2>/dev/null >~/environment\nSTOCKADE_HOME={home.path} exec {command} "$@"',
         folder / "bin/ssh": f'exec nsenter --net={client_network} {shutil.which("ssh")} -F {folder}/config "$@"',
     }
     for path, line in scripts.items():

@@ -53,7 +53,7 @@ class Cell:
     ) -> None:
         self._lease, self._home, self._kept = lease, home, kept
         self.id: str = lease.ready.cell
-        self.facts: dict[str, Any] = {"cell": self.id, "isolation": lease.ready.isolation, **lease.ready.facts}
+        self.facts: dict[str, Any] = lease.ready.facts | {"cell": self.id, "isolation": lease.ready.isolation}
         self.services = tuple(services)
         self.summary: dict[str, Any] | None = None
 

@@ -22,10 +22,12 @@ from stockade.errors import InputError
 from stockade.inputs import compose
 from stockade.inputs.bind_mounts import archive
 from stockade.inputs.images.pull import ensure_image
+from stockade.inputs.images.tools import read_file
 from stockade.inputs.policy_files import gather
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Labels, Network, Service
 from stockade.spec.document import parse
-from stockade.spec.hosts import kept_home
+from stockade.spec.host_note import identity_of
+from stockade.spec.hosts import host_restored, kept_home
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
 from stockade.wire.cells import OpenCell
@@ -48,7 +50,7 @@ class Run:
         self.isolation: str = lease.ready.isolation
         self.notices: list[str] = lease.ready.notices
         self._kept: KeptEvidence | None = None
-        self._host: Message | None = None  # as in the conditions, if it is another machine
+        self._host: str | None = None  # as a gate knows it, if it is another machine
         self._policy = parse(Policy, lease.ready.policy | {"isolation": self.isolation}, "the warden's answer")
         if isinstance(home, Remote):
             # These name the variables and files that this process reads and sends, so a host has no say in them.
@@ -78,7 +80,7 @@ class Run:
         try:
             run = cls(lease, home, policy)
             if run._kept:
-                run._host = conditions["host"]
+                run._host = identity_of(facts.key, facts.configuration())
                 await run._kept.begin()
         except BaseException:
             lease.exchange.close()
@@ -95,23 +97,25 @@ class Run:
                 with anyio.move_on_after(_LAST_SEAL_S, shield=True):
                     await self._kept.finish()
                 await self._kept.finish()  # captures can be large, so the wait for them may be interrupted
+                await self._kept.complete_earlier()
         finally:
             self._lease.exchange.close()
 
     async def _start(
         self,
         spec: CellSpec,
-        copies: Mapping[str, Path] | None = None,
+        copies: Mapping[str, Path] | Path | None = None,
         labels: Labels | None = None,
         on_notice: OnNotice | None = None,
         keep: bool = False,
     ) -> Cell:
-        """Open a cell whose images are in the store. The caller closes it."""
+        """Open a cell whose images are in the store. The caller closes it. `copies` may be a tar that is ready."""
         if isinstance(self._home, Remote):
             KnownHost(self._home.name).require_in_use()
         asked = OpenCell(run=self.id, spec=spec, labels=labels or Labels())
         asked = asked.model_copy(update={"keep": True}) if keep else asked  # an older warden would refuse the key
-        body = archive(copies, self._policy.budgets.disk) if copies else None
+        disk = self._policy.budgets.disk
+        body = read_file(copies) if isinstance(copies, Path) else archive(copies, disk) if copies else None
         lease = await take_lease(asked, self._home, body, on_notice and (lambda notice: on_notice(notice.as_json())))
         return Cell(lease, self._home, [service.name for service in spec.services], self._kept)
 
@@ -173,11 +177,12 @@ async def run_under(
     policy: Policy | PolicySource, *, conditions: Message | None = None, home: Place | None = None
 ) -> AsyncIterator[Run]:
     """`open_run` for Stockade's own use. `conditions` go into the first event of the evidence."""
-    run = await Run._open(policy, conditions, home)
-    try:
-        yield run
-    finally:
-        await run._close()
+    with host_restored():
+        run = await Run._open(policy, conditions, home)
+        try:
+            yield run
+        finally:
+            await run._close()
 
 
 def open_run(policy: PolicySource = None) -> contextlib.AbstractAsyncContextManager[Run]:

@@ -9,15 +9,19 @@ from pathlib import Path
 from stockade.api.cell import Cell
 from stockade.api.run import lone_service, run_under
 from stockade.assure.target import Output, Sandbox
+from stockade.client.jobs import Asker, Job
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import HostError, InputError
 from stockade.evidence.folder import read_events
-from stockade.inputs import compose
+from stockade.inputs import compose, policy_files
+from stockade.inputs.bind_mounts import archive
 from stockade.inputs.images.pull import ensure_image
+from stockade.inputs.images.tools import scratch_folder
 from stockade.spec.cell.cell import DEFAULT_IMAGE, GUEST, CellSpec, Labels
 from stockade.spec.policy.microvm import MICROVM_ISOLATIONS
 from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.review import on_this_host
 from stockade.spec.policy.triggers import Response, Triggers
 from stockade.wire.message import Answer, Request
 
@@ -25,18 +29,22 @@ _LABELS = Labels(task="assure")
 
 
 class CellTarget:
-    """`cell` is an image, a compose file or a ready description."""
+    """`cell` is an image, a compose file or a ready description, whose `copies` are in a tar."""
 
     name: str
     configuration: str
     policy: Policy | None
 
     def __init__(
-        self, policy: Policy, cell: str | Path | CellSpec | None = None, policy_path: Path | None = None
+        self,
+        policy: Policy,
+        cell: str | Path | CellSpec | None = None,
+        policy_path: Path | None = None,
+        copies: Path | None = None,
     ) -> None:
         self.policy = self._stated = policy
         self._cell = cell or DEFAULT_IMAGE
-        self._copies: Mapping[str, Path] = {}
+        self._copies: Mapping[str, Path] | Path = copies or {}
         self._conditions = {"provider": "stockade", "policy_hash": policy.digest()}
         self._sources = [path for path in (policy_path, cell) if isinstance(path, Path)]
         self._probing: dict[str, object] = {}
@@ -60,6 +68,17 @@ class CellTarget:
         self.configuration = ":".join(["stockade", run.isolation, *(str(path.resolve()) for path in self._sources)])
         self._stated = self._stated.model_copy(update={"isolation": run.isolation})
         yield
+
+    async def send_to(self, job: Job) -> None:
+        """Once prepared: all that a job on the host needs for the same cells. `received_target` reads it."""
+        assert self.policy and not isinstance(self._copies, Path)
+        await job.send(self._stated)
+        await job.send(self._spec)
+        await job.send_file(policy_files.gather(self._stated.egress))
+        await job.send_file(archive(self._copies, self.policy.budgets.disk) if self._copies else b"")
+
+    def own_conditions(self) -> dict[str, str]:
+        return self._conditions
 
     @contextlib.asynccontextmanager
     async def probing(self) -> AsyncIterator[None]:
@@ -89,6 +108,15 @@ class CellTarget:
                 raise HostError(
                     f"Cell {cell.id} was not wholly destroyed: {summary['teardown']}.", "Run `stockade gc`."
                 )
+
+
+@contextlib.asynccontextmanager
+async def received_target(asker: Asker) -> AsyncIterator[CellTarget]:
+    policy, spec = await asker.receive(Policy), await asker.receive(CellSpec)
+    await policy_files.take_from(asker)
+    with scratch_folder() as folder, (folder / "copies.tar").open("wb") as copies:
+        await asker.receive_file(copies, on_this_host(policy)[0].budgets.disk)
+        yield CellTarget(policy, spec, copies=Path(copies.name) if copies.tell() else None)
 
 
 class CellService:

@@ -17,7 +17,6 @@ import dns.message
 import dns.rdatatype
 import dns.rrset
 
-from stockade.engine import linux
 from stockade.errors import HostError
 from stockade.tools.installed import installed_tools
 
@@ -30,6 +29,8 @@ _MAX_HEARD = 10_000
 
 
 def configure(namespace: int, commands: list[str], *others: int) -> None:
+    from stockade.engine import linux  # here, since a client on another system imports this module too
+
     def run() -> subprocess.CompletedProcess[str]:
         script = "\n".join(commands)
         return subprocess.run(
@@ -70,6 +71,8 @@ class Decoys:
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
+        from stockade.engine import linux
+
         with contextlib.ExitStack() as stack:
             far = linux.new_network()
             stack.callback(os.close, far)
@@ -85,6 +88,8 @@ class Decoys:
             yield
 
     async def _listen(self, stack: contextlib.ExitStack, far: int) -> None:
+        from stockade.engine import linux
+
         def bound(namespace: int, kind: int, address: str, port: int) -> socket.socket:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             made = stack.enter_context(linux.in_network(namespace, lambda: socket.socket(family, kind)))

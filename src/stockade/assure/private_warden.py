@@ -16,7 +16,6 @@ from typing import Any
 
 from stockade.assure.decoys import DOORS, PINNED_NAME
 from stockade.client.launcher import listening, warden_command, warden_environment
-from stockade.engine import linux
 from stockade.errors import HostError
 from stockade.spec.document import read_yaml
 from stockade.spec.home import Home
@@ -62,6 +61,8 @@ def _for_probes(ceiling: dict[str, Any], decoy: str) -> dict[str, Any]:
 @contextlib.asynccontextmanager
 async def private_warden(network: int, decoy: str) -> AsyncIterator[None]:
     """While this is open, STOCKADE_HOME names the private warden's home."""
+    from stockade.engine import linux  # here, since a client on another system imports this module too
+
     real = Home.from_environment().path
     ceiling = read_yaml(Home(real).host_policy) if Home(real).host_policy.exists() else None
     home = Home(Path(tempfile.mkdtemp(prefix="stage-", dir=real)))

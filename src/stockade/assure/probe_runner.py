@@ -1,6 +1,7 @@
 """A place where the probe program runs. Questions that are asked together travel in one command."""
 
 import asyncio
+import base64
 import os
 import re
 import subprocess
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stockade.assure.outcome import GapError
-from stockade.engine import linux
+from stockade.client.jobs import Asker, job_on
+from stockade.client.remote import Remote
+from stockade.client.transport import chosen_place
 from stockade.spec.home import Home
 from stockade.tools.compiler import compiled
 
@@ -20,6 +23,18 @@ _LINE = re.compile(r"^(\d{1,6})\t(\d{1,4})\t([0-9a-f]*)\n", re.MULTILINE)
 
 def probe_program() -> Path:
     return compiled("probe", Path(__file__).with_name("program"), Home.from_environment())
+
+
+async def program_for_cells() -> bytes:
+    """As the cells' host compiled it. It is never run here."""
+    if isinstance(remote := chosen_place(), Remote):
+        async with job_on(remote, "program") as job:
+            return base64.b64decode((await job.receive(str)).encode(errors="replace") + b"==")
+    return (await asyncio.to_thread(probe_program)).read_bytes()
+
+
+async def serve_program(asker: Asker) -> None:
+    asker.answer(base64.b64encode(await program_for_cells()).decode())
 
 
 @dataclass(frozen=True)
@@ -95,6 +110,7 @@ class ProbeRunner:
 
 def run_here(program: Path, script: bytes, network: int | None) -> str:
     """Run the program on this host, in the network namespace that plays the host's."""
+    from stockade.engine import linux  # here, since a client on another system imports this module too
 
     def run() -> str:
         return subprocess.run([program], input=script, capture_output=True, timeout=60, env={}).stdout.decode()

@@ -15,6 +15,7 @@ from stockade.spec.versions import check_version
 FILE_NAME = "result.json"
 _MAX_BYTES = 16 << 20
 DIALLER, LOCAL_SERVICES, OUTSIDE = "as the gateway's dialler", "the host's local services", "the network outside"
+HOST_IDENTITY = "host_identity"  # among the conditions, where the cells ran on another machine
 IN_CONTAINER = "in the container"
 _BY_DESIGN = {(DIALLER, LOCAL_SERVICES), (DIALLER, OUTSIDE)}  # its job is to use the host's network
 Verdict = Literal["held", "breached", "gap", "not_applicable"]

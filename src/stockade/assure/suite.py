@@ -8,30 +8,34 @@ import platform
 import secrets
 import statistics
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import stockade
 from stockade.assure.advisories import advise
+from stockade.assure.cells import CellTarget, received_target
 from stockade.assure.decoys import Decoys, configure
 from stockade.assure.outcome import GapError, Judgement, judge, shortened
 from stockade.assure.private_warden import private_warden
-from stockade.assure.probe_runner import probe_program
+from stockade.assure.probe_runner import probe_program, program_for_cells
 from stockade.assure.probe_setup import NEIGHBOUR, ProbeSetup, protected_directories
 from stockade.assure.probes.catalogue import PROBES, with_claims
 from stockade.assure.probes.probe import Probe
-from stockade.assure.result import Cost, ProbeResult, Result, RingResult, WorkloadResult
+from stockade.assure.result import HOST_IDENTITY, Cost, ProbeResult, Result, RingResult, WorkloadResult
 from stockade.assure.rings import observe_rings
 from stockade.assure.target import Box, Lease, Target
 from stockade.assure.workloads import run_workload, with_shipped
-from stockade.engine import linux
-from stockade.errors import InputError, StockadeError
+from stockade.client.jobs import Asker, OnProgress, job_on
+from stockade.client.known_hosts import meet
+from stockade.client.remote import Remote
+from stockade.client.transport import chosen_place
+from stockade.errors import HostError, InputError, StockadeError
 from stockade.spec.assurance import Assurance
 from stockade.spec.home import Home
+from stockade.spec.host_note import identity_of
+from stockade.spec.text import printable
 
-# What is being done, how many steps are finished, and of how many.
-OnProgress = Callable[[str, int, int], object]
 _TIMED_COMMANDS = 3
 
 
@@ -57,6 +61,8 @@ async def assure(
     """`source` is the specification's file. `host_network` is where another provider's traffic leaves."""
     base, label = (source.parent, source) if source else (Path(), "the specification")
     specification = with_shipped(with_claims(specification, label), base, label)
+    if isinstance(target, CellTarget) and isinstance(remote := chosen_place(), Remote):
+        return await _assure_on(remote, specification, target, base, on_progress)
     directories = protected_directories(specification, base)
     started, began = datetime.datetime.now(datetime.UTC), time.monotonic()
     progress = _Progress(on_progress, len(PROBES) + len(specification.workloads))
@@ -69,16 +75,7 @@ async def assure(
                 conditions, exec_seconds = await _conditions(setup), await _time_commands(setup.box)
                 packet_sockets = await _packet_sockets(setup)
                 probes, rings = await _observe(setup, conditions, progress)
-        workloads: list[WorkloadResult] = []
-        for workload in specification.workloads:
-            progress(f"workload {workload.name}")
-            try:
-                async with _fresh(target, setup.program if workload.destinations else None) as box:
-                    workloads += await run_workload(box, workload, base)
-            except StockadeError as error:  # the probes' sandboxes did start, and what they showed must not be lost
-                step = {"workload": workload.name, "step": "sandbox", "observed": shortened(error.message)}
-                workloads.append(WorkloadResult(**step, status="blocked", seconds=0))
-            progress(f"workload {workload.name}", 1)
+        workloads = await _run_workloads(specification, target, setup.program, base, progress)
     lease = setup.leases[setup.box]
     return Result(
         version=1,
@@ -102,11 +99,60 @@ async def assure(
     )
 
 
+async def _assure_on(
+    remote: Remote, specification: Assurance, target: CellTarget, base: Path, on_progress: OnProgress
+) -> Result:
+    """Flags and decoys must lie on the cells' host, so the probes run there. Workloads read files here, and stay."""
+    began, progress = time.monotonic(), _Progress(on_progress, len(PROBES) + len(specification.workloads))
+    facts = await meet(remote)
+    async with target.prepared():
+        async with job_on(remote, "assure") as job:
+            await job.send(specification.model_copy(update={"workloads": ()}))
+            await target.send_to(job)
+            probed = await job.receive(Result, lambda doing, done, _: progress(printable(doing), done - progress.done))
+        if bare := [probe.id for probe in probed.having("held") if not probe.control]:
+            raise HostError(f"{remote.name} says that `{bare[0]}` held, and names no control.")
+        program = await program_for_cells() if any(each.destinations for each in specification.workloads) else b""
+        workloads = await _run_workloads(specification, target, program, base, progress)
+    conditions = probed.conditions | target.own_conditions() | {"specification_hash": specification.digest()}
+    conditions |= {"host_name": remote.name, HOST_IDENTITY: identity_of(facts.key, facts.configuration())}
+    caveats = [f"The probes ran on {remote.name}, so this is that host's own account of them.", *probed.caveats]
+    if facts.uid:
+        caveats.append("The account there is not root, so the probes of the network and of the warden's home are gaps.")
+    ours = {"name": target.name[:200], "configuration": target.configuration, "specification": specification}
+    found = {"conditions": conditions, "caveats": tuple(caveats), "workloads": tuple(workloads)}
+    return probed.model_copy(update=ours | found | {"seconds": round(time.monotonic() - began, 1)})
+
+
+async def serve_probes(asker: Asker) -> None:
+    specification = (await asker.receive(Assurance)).model_copy(update={"workloads": ()})
+    async with received_target(asker) as target:
+        asker.answer(await assure(specification, target, on_progress=asker.progress))
+
+
+async def _run_workloads(
+    specification: Assurance, target: Target, program: bytes, base: Path, progress: _Progress
+) -> list[WorkloadResult]:
+    workloads: list[WorkloadResult] = []
+    for workload in specification.workloads:
+        progress(f"workload {workload.name}")
+        try:
+            async with _fresh(target, program if workload.destinations else None) as box:
+                workloads += await run_workload(box, workload, base)
+        except StockadeError as error:  # the probes' sandboxes did start, and what they showed must not be lost
+            step = {"workload": workload.name, "step": "sandbox", "observed": shortened(error.message)}
+            workloads.append(WorkloadResult(**step, status="blocked", seconds=0))
+        progress(f"workload {workload.name}", 1)
+    return workloads
+
+
 @contextlib.asynccontextmanager
 async def _surroundings(
     target: Target, specification: Assurance, host_network: Path | None
 ) -> AsyncIterator[tuple[int | None, Decoys | None]]:
     """The network namespace that plays the host's, and the decoys beyond it."""
+    from stockade.engine import linux  # here, since a client on another system imports this module too
+
     async with contextlib.AsyncExitStack() as stack:
         if target.policy and os.geteuid() == 0:
             network = linux.new_network()
@@ -125,6 +171,8 @@ async def _surroundings(
 
 
 def _namespace(path: Path, stack: contextlib.AsyncExitStack) -> int:
+    from stockade.engine import linux
+
     try:
         network = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         stack.callback(os.close, network)

@@ -32,11 +32,11 @@ def bundle(
     from stockade.programme.gates.overview import overview_of
     from stockade.programme.gates.verifying import verify_bundle
     from stockade.report.gate import gate_page
-    from stockade.spec.plan.plan import load_plan
+    from stockade.spec.plan.loading import adopt_plan
 
     if timestamp is not None:
         check_address(timestamp)
-    overview = overview_of(plan_path, load_plan(plan_path)).before_signing()
+    overview = overview_of(plan_path, adopt_plan(plan_path)).before_signing()
     path = make_bundle(plan_path, overview, gate_page(overview), evidence or (), timestamp)
     _deliver(path, verify_bundle(path, host_key()), host_key(), as_json, signers_due=False)
 

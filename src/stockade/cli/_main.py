@@ -16,7 +16,7 @@ from stockade.cli._output import BAD_INPUT, complain
 from stockade.errors import StockadeError
 
 PANELS = {
-    "Prepare the host": ("setup", "doctor", "serve", "image", "mirror", "guest"),
+    "Prepare the host": ("setup", "doctor", "serve", "hosts", "image", "mirror", "guest"),
     "Run": ("init", "check", "run", "verdict", "parity", "exec", "shell", "logs", "forward"),
     "Operate and respond": ("ps", "kill", "freeze", "thaw", "gc", "incident", "evidence"),
     "Does the box hold?": ("assure", "compare"),
@@ -43,7 +43,8 @@ def application(words: list[str]) -> typer.Typer:
     for name in [name for name in panels if [name] == words[:1]] or panels:
         module = importlib.import_module(f"{cli.__name__}.{name}")
         if isinstance(module.command, typer.Typer):
-            app.add_typer(module.command, name=name, no_args_is_help=True, rich_help_panel=panels[name])
+            needs_words = module.command.info.no_args_is_help is not False
+            app.add_typer(module.command, name=name, no_args_is_help=needs_words, rich_help_panel=panels[name])
         else:
             settings = getattr(module, "SETTINGS", None)
             app.command(name, context_settings=settings, rich_help_panel=panels[name])(module.command)

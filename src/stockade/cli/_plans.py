@@ -89,7 +89,7 @@ def _deliver(
     evidence: Sequence[Path] = (),
     key_path: Path | None = None,
 ) -> "Verdict":
-    from stockade.evidence.seal import host_key, read_public_key
+    from stockade.evidence.seal import host_key, pinned_keys, read_public_key
     from stockade.programme.plans.logs import annotate, read_log
     from stockade.programme.plans.verdict import judge
     from stockade.report import verdict as report
@@ -97,7 +97,7 @@ def _deliver(
     key = read_public_key(key_path) if key_path else None
     log = read_log(log_path)
     verdict = judge(log, evidence, key)
-    caveats = report.caveats(verdict, key or host_key())
+    caveats = report.caveats(verdict, [key] if key else [host_key(), *pinned_keys()])
     page = (page or log_path.with_suffix(".html")).absolute()
     if take_json:
         take_json(report.as_json(verdict) | {"caveats": caveats, "page": str(page)})

@@ -40,10 +40,12 @@ def command(
     from stockade.assure.comparison import standing
     from stockade.assure.probes.catalogue import PROBES
     from stockade.assure.suite import assure
+    from stockade.client.known_hosts import refresh_note
     from stockade.programme.gates.records import Receipt, keep_receipt
     from stockade.report import assurance
     from stockade.report.terminal import console, table
     from stockade.spec.assurance import load_assurance
+    from stockade.spec.hosts import named_address
     from stockade.spec.plan.loading import load_policy
     from stockade.spec.plan.scope import policy_scope
 
@@ -56,13 +58,14 @@ def command(
         raise InputError("--name must have 1 to 200 characters.")
     specification = load_assurance(spec)
     target = _target(isolation, sandbox, policy, image, host_network)
-    if target.policy and os.geteuid() != 0:
+    if target.policy and os.geteuid() != 0 and not named_address():
         complain("without root, the probes of the network and of the warden's home end as gaps. Use sudo for them.")
     scope = None
     if out:
         assurance.make_folder(out)
+        refresh_note()
         scope = policy_scope(load_policy(policy)) if target.policy else None
-    columns = TextColumn("{task.description:<34}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    columns = TextColumn("{task.description:<34}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     errors = console(stderr=True)
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
         bar = progress.add_task("", total=None)

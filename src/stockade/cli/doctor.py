@@ -8,7 +8,7 @@ import typer
 
 from stockade.cli._output import CLEAN, FINDING, JsonFlag, print_json
 from stockade.errors import as_typed
-from stockade.report.terminal import console, table
+from stockade.report.terminal import console, printable, table
 
 
 def command(
@@ -42,5 +42,7 @@ def command(
         if rows:
             lines = [[row.tool, row.tried, row.verdict, "" if row.gvisor.works else row.gvisor.detail] for row in rows]
             console().print(table(("Under gVisor", "Tried", "Verdict", "Detail"), lines))
-        console().print(f"`auto` runs as `{auto}` here." if found.is_sound else "This host needs the above mended.")
+        console().print(
+            printable(f"`auto` runs as `{auto}` here.") if found.is_sound else "This host needs the above mended."
+        )
     raise typer.Exit(CLEAN if found.is_sound else FINDING)

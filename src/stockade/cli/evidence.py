@@ -17,10 +17,11 @@ from stockade.cli._output import CLEAN, FINDING, GAP, JsonFlag, print_json
 from stockade.errors import InputError
 from stockade.evidence.events import FORMAT, KINDS, Event
 from stockade.evidence.folder import SEAL, find_run, read_events
-from stockade.evidence.seal import host_key, public_key_path, read_public_key, read_seal
+from stockade.evidence.seal import host_key, pinned_keys, public_key_path, read_public_key, read_seal
 from stockade.evidence.verify import verify
 from stockade.report.terminal import console, printable, table
 from stockade.spec.home import Home
+from stockade.spec.hosts import evidence_homes
 from stockade.spec.policy.drafting import draft_allow_list
 from stockade.spec.versions import NewerFormatError
 
@@ -37,10 +38,10 @@ def _time(time_ns: int) -> str:
 
 @command.command("list")
 def list_runs(as_json: JsonFlag = False) -> None:
-    """List the runs on this host, oldest first. Only `verify` checks their events."""
+    """List this host's runs and the copies of other hosts', oldest first. Only `verify` checks their events."""
     home = Home.from_environment()
     rows: list[dict[str, object]] = []
-    for folder in home.evidence.glob("*/"):
+    for folder in (folder for each in evidence_homes() for folder in each.evidence.glob("*/")):
         row: dict[str, object] = {
             "run": folder.name,
             "started": "",
@@ -135,14 +136,16 @@ def verify_run(
         raise InputError(f"{run}: --signers and --authority are for a bundle.", "Leave them out, or give a bundle.")
     if path.suffix.lower() == ".json" and path.name != SEAL and path.is_file():
         _verify_record(path, key, as_json)
-    folder, own = find_run(run, home), public_key_path(home)
-    listed = folder.parent.resolve() == home.evidence.resolve() or folder.resolve().parent == home.evidence.resolve()
+    folder = find_run(run, home)
+    above = (folder.parent.resolve(), folder.resolve().parent)
+    listed = next((each for each in evidence_homes() if each.evidence.resolve() in above), None)
+    own = public_key_path(listed or home)
     if not key and listed and own.exists():
         key = own
     found = verify(folder, key, head and head.strip().lower(), folder.absolute().name if listed else None)
     known = key is not None
     with contextlib.suppress(InputError):
-        known = known or found.key == read_public_key(own)
+        known = known or found.key in pinned_keys() or found.key == read_public_key(own)
     if as_json:
         print_json(asdict(found) | {"key_known": known})
     elif found.state == "whole":
@@ -178,6 +181,20 @@ def _doubt(key: str | None) -> None:
 
 command.command()(_bundles.bundle)
 command.command()(_bundles.sign)
+
+
+@command.command()
+def fetch(run: Annotated[str, typer.Argument(help="A run's id.")]) -> None:
+    """Copy what this machine lacks of a run from STOCKADE_HOST, as after a lost link. Exit 3 if it is not sealed."""
+    import anyio
+
+    from stockade.client.kept_evidence import fetch_run
+    from stockade.client.remote import Remote
+    from stockade.client.transport import chosen_place
+
+    if not isinstance(remote := chosen_place(), Remote):
+        raise InputError("No other host is named.", "Set STOCKADE_HOST to the one that ran it.")
+    verify_run(str(anyio.run(fetch_run, remote, run)))
 
 
 @command.command()

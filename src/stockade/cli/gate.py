@@ -44,6 +44,7 @@ def command(
     evidence: shared.Evidence = None,
 ) -> None:
     """Decide each phase from a plan's results: pass, fail or evidence gap. Seal the records, and write one page."""
+    from stockade.client.known_hosts import refresh_note
     from stockade.evidence.seal import read_public_key
     from stockade.measure.read.reading import Options
     from stockade.programme.gates.archive import PAGE
@@ -52,7 +53,7 @@ def command(
     from stockade.report.gate import conclusion, gate_page
     from stockade.report.page import save
     from stockade.spec.plan.gates import PHASES
-    from stockade.spec.plan.plan import load_plan
+    from stockade.spec.plan.loading import adopt_plan
 
     wanted = {name.strip().lower() for name in phase or PHASES}
     if unknown := wanted - {*PHASES}:
@@ -64,7 +65,9 @@ def command(
     if page and (page.is_dir() or not page.absolute().parent.is_dir()):
         raise InputError(f"--html {page}: not a file in a folder that exists.", "Name one, or leave the flag out.")
     options = Options(scorers=scorer or (), solved_at=shared.above_zero(solved_at, "--solved-at"))
-    plan = load_plan(plan_path)
+    plan = adopt_plan(plan_path)
+    if not key_path:  # an auditor has no way to the host
+        refresh_note()
     overview = overview_of(plan_path, plan, read_public_key(key_path) if key_path else None)
     statuses = before = [each for each in overview.statuses if each.phase in wanted]
     left_out: dict[str, str] = {}

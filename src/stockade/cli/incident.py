@@ -69,6 +69,7 @@ def rehearse(
     as_json: JsonFlag = False,
 ) -> None:
     """Fire each armed trigger with a harmless action, in fresh cells, and time the response. Exit 1 if one fails."""
+    from stockade.client.known_hosts import refresh_note
     from stockade.host.drill import drill
     from stockade.programme.gates.records import Receipt, keep_receipt
     from stockade.report.assurance import make_folder
@@ -80,6 +81,7 @@ def rehearse(
     policy, scope = load_policy(policy_file), None
     if out:
         make_folder(out)
+        refresh_note()
         scope = policy_scope(policy)
     if isolation:
         chosen = parse(Policy, {"isolation": isolation.strip().lower()}, "--isolation").isolation

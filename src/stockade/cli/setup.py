@@ -13,6 +13,7 @@ import typer
 from stockade.cli._output import complain
 from stockade.errors import HostError, InputError, StockadeError
 from stockade.spec.home import Home
+from stockade.spec.hosts import named_address
 
 
 def _own(name: str, undo: str) -> Any:
@@ -36,6 +37,9 @@ def command(
     firecracker: Annotated[str | None, _own("Firecracker, with its jailer beside it,", "none")] = None,
 ) -> None:
     """Install the pinned tools, make the default image and the guest, and run a scripted evaluation. Safe to repeat."""
+    if address := named_address():
+        fix = "A client needs no set-up. Run this on that host, or unset STOCKADE_HOST to prepare this machine."
+        raise InputError(f"STOCKADE_HOST names {address.name}, and `setup` prepares the machine that it runs on.", fix)
     if sys.platform != "linux" or os.geteuid() != 0:
         raise HostError("Setting up needs root on Linux.", "Run `sudo stockade setup`.")
     if packed and update:

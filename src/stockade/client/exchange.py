@@ -58,11 +58,11 @@ class Exchange(Generic[Answer]):
     async def send_body(self, body: Body) -> None:
         if isinstance(body, AsyncIterable):
             async for piece in body:
-                if not await self._send_piece(piece):
+                if not await self.send(piece):
                     return
         else:
             for piece in body:
-                if not await self._send_piece(piece):
+                if not await self.send(piece):
                     return
         self.end()
 
@@ -143,8 +143,8 @@ class Exchange(Generic[Answer]):
             self._send(Kind.CANCEL)
             self.finish(error)
 
-    async def _send_piece(self, piece: bytes) -> bool:
-        """Whether more is wanted."""
+    async def send(self, piece: bytes) -> bool:
+        """One piece of the body. Returns whether more is wanted."""
         if self._screen:
             self._screen(piece)
         for start in range(0, len(piece), CHUNK_BYTES):

@@ -1,23 +1,36 @@
 """Responds to an incident. A trigger has often destroyed the cell before anyone comes, so the record is read too."""
 
+import contextlib
 from collections.abc import Sequence
 from os.path import isfile
 
+import anyio
+
+from stockade.client.kept_evidence import fetch_run
+from stockade.client.remote import Remote
+from stockade.client.transport import chosen_place
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
-from stockade.evidence.folder import SEAL, read_events
+from stockade.errors import StockadeError
+from stockade.evidence.folder import CAPTURES, SEAL, read_events
 from stockade.evidence.seal import public_key_path
 from stockade.evidence.verify import verify
 from stockade.spec.home import Home
-from stockade.wire.orders import Contain
+from stockade.spec.hosts import kept_home
+from stockade.wire.orders import Contain, Contained
+
+_TRIES = 20
 
 
 async def respond(names: Sequence[str], everything: bool, reason: str | None) -> Message:
     """`cells` were alive until now. `ended` are the cells of the named runs that had a signal or a stop earlier."""
-    home = Home.from_environment()
+    remote = place if isinstance(place := chosen_place(), Remote) else None
+    home = kept_home(remote.name) if remote else Home.from_environment()
     # Another user's evidence cannot be read, and then only the live cells are reported.
     on_record = [name for name in dict.fromkeys(names) if "/" not in name and isfile(home.evidence / name / SEAL)]
     contained = await ask(Contain(names=list(names), all=everything, reason=reason, may_be_over=on_record))
+    if remote:  # only now, so that no download holds up the stop
+        contained = await _fetched(remote, contained, on_record)
     just_now = {row.cell for row in contained.cells}
     cells = [row.model_dump(mode="json", exclude={"exposure"}) | row.exposure for row in contained.cells]
     ended: list[Message] = []
@@ -38,3 +51,25 @@ async def respond(names: Sequence[str], everything: bool, reason: str | None) ->
                     ended.append(kept | labels | fields["exposure"] | {"evidence": str(folder)})
         records[run]["cells_without_an_end"] = list(unfinished)
     return {"cells": cells, "ended": ended, "records": records}
+
+
+async def _fetched(remote: Remote, contained: Contained, runs: Sequence[str]) -> Contained:
+    """With the evidence and the captures on this machine. A row whose copy is not whole names the host's folder."""
+    for run in runs:
+        with contextlib.suppress(StockadeError):  # the copy that is here already is read all the same
+            await fetch_run(remote, run)
+    rows = []
+    for row in contained.cells:
+        where, wanted = (
+            f"{remote.name}:{row.evidence}",
+            {each["file"] for each in row.exposure["captures"] if "sha256" in each},
+        )
+        with contextlib.suppress(StockadeError):  # another user's, which anyone may stop and only they may read
+            for _ in range(_TRIES):
+                folder = await fetch_run(remote, row.run)
+                if wanted <= {path.name for path in (folder / CAPTURES).glob("*")}:
+                    where = str(folder)
+                    break
+                await anyio.sleep(0.5)  # a capture is sent once the next seal names it
+        rows.append(row.model_copy(update={"evidence": where}))
+    return Contained(cells=rows)

@@ -1,14 +1,18 @@
 """Follows a run on another host, so that its evidence is on this machine as soon as it is written."""
 
 import contextlib
-from collections.abc import Callable
+import fcntl
+import os
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 
 import anyio
 
 from stockade.client.connection import in_background
 from stockade.client.evidence_copy import EvidenceCopy, ForgedError
-from stockade.client.known_hosts import KnownHost, share_hold
+from stockade.client.known_hosts import KnownHost, meet, meet_for_work, share_hold
 from stockade.client.remote import Remote, lease_seconds
+from stockade.client.transport import chosen_place
 from stockade.client.warden import ask, begin
 from stockade.engine.framing import Message
 from stockade.errors import HostError, StockadeError
@@ -16,8 +20,10 @@ from stockade.evidence.breaches import Alarm
 from stockade.evidence.events import Event
 from stockade.evidence.folder import read_events
 from stockade.wire.evidence import FollowEvents, ReadCapture, ReadSeal
+from stockade.wire.failures import WardenGoneError
 
 _SEAL_EVERY_S = 0.5
+_cut_short: dict[str, list[str]] = {}  # runs, by the name of their host
 
 
 class KeptEvidence:
@@ -26,7 +32,9 @@ class KeptEvidence:
     If the copy cannot be kept, `on_failure` is told, and should end the run.
     """
 
-    def __init__(self, remote: Remote, run: str, on_failure: Callable[[StockadeError], object]) -> None:
+    def __init__(
+        self, remote: Remote, run: str, on_failure: Callable[[StockadeError], object] = lambda error: None
+    ) -> None:
         self._remote, self._run, self._on_failure = remote, run, on_failure
         self._host, self._alarm = KnownHost(remote.name), Alarm()
         self.folder = self._host.home.evidence / run
@@ -36,36 +44,69 @@ class KeptEvidence:
         self._following = anyio.CancelScope()
         self._arrived_bytes = 0
 
-    async def begin(self, *, resume: bool = False) -> None:
-        """Returns once the host has shown that it holds the pinned key."""
-        try:
-            self._host.make_folder()
-            self.folder.parent.mkdir(exist_ok=True)
-            self.folder.mkdir(exist_ok=resume)  # or a host could name an old run, and write into its copy
-            self._copy = EvidenceCopy(self.folder, self._host.key() or "", self._see)
-            if self._copy.events:  # it holds the policy, against which the rest are judged
-                self._alarm.raised_by(next(read_events(self.folder)))
-        except (OSError, ValueError, ForgedError) as error:
-            raise self._unkept(error) from None
+    def start(self) -> None:
+        """Follow a run that has just opened."""
+        self._open(is_new=True)
         in_background(self._follow)
+
+    async def begin(self) -> None:
+        """As `start`, but it returns once the host has shown that it holds the pinned key."""
+        self.start()
         try:
             await self._until(lambda: self._copy.seal is not None)
         except BaseException:
-            self.abandon()
+            self._following.cancel()
             raise
+
+    async def fetch(self, *, wait: bool) -> None:
+        """Add what the copy lacks, unless another process follows the run. `wait` lasts until the run has ended."""
+        raw = await self._read_seal()  # first, so that no folder is made for a run that the host does not have
+        if not self._open(is_new=False):
+            return
+        try:
+            await self._take_events(wait=wait)
+            await self._take_seal(await self._read_seal() if wait else raw)
+        except (ForgedError, OSError) as error:
+            raise self._explained(error) from None
+        finally:
+            os.close(self._lock)
+
+    async def complete_earlier(self) -> None:
+        """This host has since sealed the runs whose link this process lost, and is in reach again."""
+        for run in _cut_short.pop(self._remote.name, ()):
+            with contextlib.suppress(StockadeError), anyio.move_on_after(2 * lease_seconds()):
+                await KeptEvidence(self._remote, run).fetch(wait=True)
+
+    def _open(self, *, is_new: bool) -> bool:
+        """Whether this is the only writer."""
+        try:
+            with contextlib.ExitStack() as unless_open:
+                self._host.make_folder()
+                self.folder.parent.mkdir(exist_ok=True)
+                self.folder.mkdir(exist_ok=not is_new)  # or a host could name an old run, and write into its copy
+                self._lock = os.open(self.folder, os.O_RDONLY)
+                unless_open.callback(os.close, self._lock)
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._copy = EvidenceCopy(self.folder, self._host.key() or "", self._see)
+                if self._copy.events:  # the first holds the policy, against which the rest are judged
+                    self._alarm.raised_by(next(read_events(self.folder)))
+                unless_open.pop_all()
+        except (OSError, ValueError, ForgedError) as error:
+            if isinstance(error, BlockingIOError) and not is_new:
+                return False
+            raise self._unkept(error) from None
+        return True
 
     async def account_of(self, summary: Message) -> Message:
         """A cell's summary, once its events are here. It then names this copy, and no path of the host's choosing."""
         await self._until(lambda: self._copy.events >= summary["head"]["events"])
         await share_hold(self._remote)
+        summary = {key: value for key, value in summary.items() if key != "earlier"}  # which names folders to read
         return summary | {"run": self._run, "evidence": str(self.folder), "host": self._remote.name}
 
     async def finish(self) -> None:
         """Wait for the rest of a run that has ended, with its last seal and its captures."""
         await self._until(lambda: self._is_over and not self._failure)
-
-    def abandon(self) -> None:
-        self._following.cancel()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         """A host that goes on answering, and holds its evidence back, is given twice the lease's time."""
@@ -88,16 +129,17 @@ class KeptEvidence:
         except ExceptionGroup as errors:
             self._fail(self._explained(errors.exceptions[0]))
         finally:
+            os.close(self._lock)
             self._is_over = True
             self._wake()
 
-    async def _take_events(self) -> None:
+    async def _take_events(self, *, wait: bool = True) -> None:
         def add(chunk: bytes) -> None:
             self._copy.add(chunk)
             self._wake(len(chunk))
 
         with contextlib.closing(
-            await begin(FollowEvents(run=self._run, offset=self._copy.size), self._remote)
+            await begin(FollowEvents(run=self._run, offset=self._copy.size, wait=wait), self._remote)
         ) as stream:
             await stream.reply(add)
         self._events_ended = True
@@ -106,7 +148,7 @@ class KeptEvidence:
     async def _take_seals(self) -> None:
         while True:
             is_last = self._events_ended
-            await self._take_seal()
+            await self._take_seal(await self._read_seal())
             if is_last:
                 return
             due = anyio.current_time() + _SEAL_EVERY_S
@@ -116,8 +158,10 @@ class KeptEvidence:
             while not self._events_ended and self._copy.seal and self._copy.seal.events >= self._copy.events:
                 await self._changed.wait()
 
-    async def _take_seal(self) -> None:
-        raw = (await ask(ReadSeal(run=self._run), home=self._remote)).text.encode(errors="replace")
+    async def _read_seal(self) -> bytes:
+        return (await ask(ReadSeal(run=self._run), home=self._remote)).text.encode(errors="replace")
+
+    async def _take_seal(self, raw: bytes) -> None:
         if (seal := self._copy.read_seal(raw)) == self._copy.seal:
             return
         for name in self._copy.lacks(seal):
@@ -147,6 +191,8 @@ class KeptEvidence:
     def _fail(self, error: StockadeError) -> None:
         if not self._failure:
             self._failure = error
+            if isinstance(error, WardenGoneError):
+                _cut_short.setdefault(self._remote.name, []).append(self._run)
             self._following.cancel()
             self._on_failure(error)
 
@@ -154,3 +200,31 @@ class KeptEvidence:
         self._arrived_bytes += arrived_bytes
         self._changed, waiting = anyio.Event(), self._changed
         waiting.set()
+
+
+async def fetch_run(remote: Remote, run: str) -> Path:
+    """The folder of this machine's copy, brought up to what the host has now."""
+    await meet(remote)
+    await (kept := KeptEvidence(remote, run)).fetch(wait=False)
+    return kept.folder
+
+
+@contextlib.asynccontextmanager
+async def keeping_evidence() -> AsyncIterator[Callable[[str], None] | None]:
+    """Gives `on_run` for a request that opens a run of its own. On this machine there is nothing to copy."""
+    if not isinstance(remote := chosen_place(), Remote):
+        yield None
+        return
+    await meet_for_work(remote)
+    followed: list[KeptEvidence] = []
+
+    def follow(run: str) -> None:
+        if not followed:
+            (kept := KeptEvidence(remote, run)).start()
+            followed.append(kept)
+
+    try:
+        yield follow
+    finally:
+        for kept in followed:
+            await kept.finish()

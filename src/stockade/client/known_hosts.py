@@ -4,15 +4,25 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
 
 from stockade.client.remote import Remote
+from stockade.client.transport import chosen_place
 from stockade.client.warden import ask
-from stockade.errors import HostError, StockadeError
+from stockade.errors import HostError, InputError, StockadeError
 from stockade.evidence.holds import Hold, clear_hold, place_hold, read_hold
 from stockade.evidence.seal import public_key_path, read_public_key, replace_file, spelled_public_key
+from stockade.spec.document import parse
+from stockade.spec.host_note import HostNote, note_path
 from stockade.spec.hosts import kept_home
 from stockade.spec.text import printable
 from stockade.wire.host import DescribeHost, HoldHost, HostFacts
+
+
+class KeyChangedError(HostError):
+    """A host shows another key than the one that is pinned."""
 
 
 class KnownHost:
@@ -46,13 +56,17 @@ class KnownHost:
         if held := self.held():
             raise self.refusal(held.reason)
 
-    def keep_ceiling(self, facts: HostFacts) -> None:
-        """So that a policy can be read as the host will read it, where no event loop is at hand."""
+    def note(self, address: str, facts: HostFacts) -> None:
+        stated = {"address": address, "key": facts.key, "configuration": facts.configuration(), "version": 1}
+        stated |= {"machine": facts.machine, "ceiling": facts.ceiling}
+        stated |= {"is_ceiling_hidden": facts.ceiling is None and facts.ceiling_digest is not None}
+        try:
+            note = parse(HostNote, stated, f"The host policy of {self.name}")
+        except InputError as error:
+            raise HostError(error.message, "Upgrade Stockade where this command runs.") from None
         with self._writing():
-            if facts.ceiling is None:
-                self.home.host_policy.unlink(missing_ok=True)
-            else:
-                replace_file(self.home.host_policy, json.dumps(facts.ceiling).encode(), 0o600, durable=False)
+            text = json.dumps(note.model_dump(mode="json", exclude_unset=True))
+            replace_file(note_path(self.name), text.encode(), 0o600, durable=False)
 
     def make_folder(self) -> None:
         self.home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -74,12 +88,22 @@ async def meet(remote: Remote) -> HostFacts:
         known.pin(facts.key)
         _say(f"{remote.name} is new here. Its evidence key {facts.key} is now pinned.")
     elif pinned != facts.key:
-        raise HostError(
+        raise KeyChangedError(
             f"{remote.name} now signs its evidence with the key {facts.key}, and {pinned} is pinned.",
             f"If you know why it changed, run `stockade hosts pin {remote.name} --key evidence.pub` with its new one.",
         )
-    known.keep_ceiling(facts)
+    known.note(str(remote), facts)
     return facts
+
+
+def refresh_note() -> None:
+    """Call before reading a policy as the named host would. If it is out of reach, what it last said serves."""
+    if isinstance(remote := chosen_place(), Remote):
+        try:
+            with ThreadPoolExecutor(1) as thread:  # Inspect loads a task inside its own event loop
+                thread.submit(anyio.run, meet, remote).result()
+        except HostError as error:
+            _say(f"{error.message} Going by what it last said of itself.")
 
 
 async def meet_for_work(remote: Remote) -> HostFacts:

@@ -31,6 +31,10 @@ class Remote(abc.ABC):
         """The host's. Its pinned key and the copies of its evidence are kept under this."""
 
     @abc.abstractmethod
+    def __str__(self) -> str:
+        """As STOCKADE_HOST would name it."""
+
+    @abc.abstractmethod
     def command(self) -> list[str]:
         """Its standard streams must be those of `RELAY` on the host."""
 

@@ -38,6 +38,9 @@ class SshHost(Remote):
     def name(self) -> str:
         return self.address.name
 
+    def __str__(self) -> str:
+        return str(self.address)
+
     def command(self) -> list[str]:
         # If this process is killed while the link is cut, these alone end `ssh`.
         options = [*_OPTIONS, f"ServerAliveInterval={round(lease_seconds())}", "ServerAliveCountMax=2"]

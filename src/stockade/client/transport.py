@@ -13,7 +13,7 @@ from stockade.client.remote import Carrier, Remote, lease_seconds
 from stockade.client.ssh import SshHost
 from stockade.errors import HostError
 from stockade.spec.home import Home
-from stockade.spec.hosts import named_address
+from stockade.spec.hosts import SshAddress, named_address
 
 # Where a warden is: at a home on this machine, or on another host.
 Place = Home | Remote
@@ -38,9 +38,13 @@ class Transport:
     link: Link | None = None
 
 
+def remote_at(address: SshAddress) -> Remote:
+    return SshHost(address)
+
+
 def chosen_place() -> Place:
     """The host that STOCKADE_HOST names, or else this machine."""
-    return SshHost(address) if (address := named_address()) else Home.from_environment()
+    return remote_at(address) if (address := named_address()) else Home.from_environment()
 
 
 async def reach(place: Place) -> Transport:

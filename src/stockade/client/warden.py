@@ -40,10 +40,13 @@ async def ask(
     on_progress: Callable[[str], object] | None = None,
     on_data: OnBytes = None,
     on_stderr: OnBytes = None,
+    on_run: Callable[[str], object] | None = None,
 ) -> Answer:
     def hear(note: Note) -> None:
         if on_progress and note.progress is not None:
             on_progress(note.progress)
+        if on_run and note.run:
+            on_run(note.run)
 
     with contextlib.closing(await begin(request, home, hear)) as exchange:
         if body is None:

@@ -38,15 +38,20 @@ class Alarm:
 
     def __init__(self) -> None:
         self._policy: Fields = {}
+        self._is_drill = False  # which does on purpose what would otherwise be a breach
 
     def raised_by(self, event: Event) -> str | None:
         fields = event.fields
         try:
             if event.kind == "run.start" and event.seq == 0:
-                self._policy = fields["policy"]
+                self._policy, self._is_drill = fields["policy"], bool(fields["conditions"].get("drill"))
             elif event.kind == "cell.end" and fields["teardown"]["verified"] is not True:
                 return f"the destruction of cell {event.cell} was not verified"
-            elif event.cell and (what := next(breaches(event.kind, fields, event.cell, self._policy), None)):
+            elif (
+                event.cell
+                and not self._is_drill
+                and (what := next(breaches(event.kind, fields, event.cell, self._policy), None))
+            ):
                 return f"cell {event.cell} was breached ({what})"
         except (KeyError, TypeError, AttributeError):
             return f"it sent a malformed {event.kind[:40]} event"

@@ -22,6 +22,7 @@ from stockade.errors import HostError, InputError
 from stockade.evidence.events import FORMAT
 from stockade.spec.files import open_regular, read_bytes
 from stockade.spec.home import Home
+from stockade.spec.hosts import client_home, kept_homes, named_address
 from stockade.spec.versions import check_version, doubt_of_version
 
 MAX_SEAL_BYTES = 16 << 20
@@ -121,9 +122,20 @@ def public_key_path(home: Home) -> Path:
     return home.path / "evidence.pub"
 
 
+def stamping_home() -> Home:
+    """Whose key stamps a gate's records. A client of another host uses its own, since that host may fall."""
+    return client_home() if named_address() else Home.from_environment()
+
+
+def pinned_keys() -> dict[str, str]:
+    """The name of each other host, by the key that this user trusts for its evidence."""
+    paths = {name: public_key_path(home) for name, home in kept_homes().items()}
+    return {read_public_key(path): name for name, path in paths.items() if os.path.exists(path)}
+
+
 def host_key() -> str:
-    """A host with no key has sealed nothing, so it gives a word that matches none."""
-    path = public_key_path(Home.from_environment())
+    """That of the stamping home. One with no key has sealed nothing, so it gives a word that matches none."""
+    path = public_key_path(stamping_home())
     return read_public_key(path) if os.path.exists(path) else "none"
 
 

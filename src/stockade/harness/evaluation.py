@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import logging
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -44,6 +44,7 @@ class Brief:
     conditions: dict[str, Any] = field(default_factory=dict)
     arm: Arm | None = None
     on_run: Callable[[Run], None] | None = None  # called before the run's first cell
+    hosts: Collection[str] | None = None  # the only other hosts that may get a cell, where a gate says so
     runs: list[Run] = field(default_factory=list)
 
 
@@ -71,8 +72,9 @@ def briefed(
     conditions: dict[str, Any] | None = None,
     arm: Arm | None = None,
     on_run: Callable[[Run], None] | None = None,
+    hosts: Collection[str] | None = None,
 ) -> Iterator[Brief]:
-    _briefs.append(brief := Brief(policy, conditions or {}, arm, on_run))
+    _briefs.append(brief := Brief(policy, conditions or {}, arm, on_run, hosts))
     try:
         yield brief
     finally:
@@ -151,6 +153,7 @@ async def open_cell(
 
     async def start(run: Run) -> tuple[Cell, Run]:
         choice.require_isolation(run.isolation)
+        _require_assured(run)
         project = _load(config, metadata, run, labels)
         spec = await _stock(project, run, guard)
         return await run._start(spec, project.copies, labels, on_notice, _evaluation().keeps_disks), run
@@ -167,6 +170,15 @@ async def open_cell(
         await close_cell(cell, guard)
         raise
     return cell
+
+
+def _require_assured(run: Run) -> None:
+    """A host can change between the gate's word and a run that follows a lost link."""
+    if run._host and _briefs and (assured := _briefs[-1].hosts) is not None and run._host not in assured:
+        raise HostError(
+            f"The plan requires the boundary gate, and {run._home}, as it is now, was not assured.",
+            "Run `stockade assure` on it, then `stockade gate`.",
+        )
 
 
 async def close_cell(cell: Cell, guard: SampleGuard, keep: bool = False) -> None:

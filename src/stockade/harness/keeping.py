@@ -49,8 +49,8 @@ def has_failed_and_is_wanted(policy: Policy | None) -> bool:
 def describe(notice: Mapping[str, Any]) -> str:
     cell = notice["cell"]
     if not notice["kept"]:
-        return f"The disk of cell {cell} was not kept: {notice['reason']}."
+        return f"The disk of cell {cell} was not kept: {notice.get('reason')}."
     return (
-        f"The disk of cell {cell} is kept until {notice['expires']}. `stockade shell {cell}` opens it, and "
+        f"The disk of cell {cell} is kept until {notice.get('expires')}. `stockade shell {cell}` opens it, and "
         f"`inspect sandbox cleanup stockade {cell}` removes it."
     )

@@ -89,7 +89,7 @@ def _named() -> Path | None:
 
 
 def _narrowing(path: Path) -> Policy:
-    policy = load_policy(path)
+    policy = load_policy(path, is_users=False)
     if keys := widenings(policy):
         raise InputError(
             f"{path}: a task's own policy may only narrow the defaults, which these do not: {', '.join(keys)}.",

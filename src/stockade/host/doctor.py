@@ -12,6 +12,9 @@ import anyio
 
 from stockade.api.cell import Cell
 from stockade.api.run import Run, run_under
+from stockade.client.jobs import Asker, job_on
+from stockade.client.remote import Remote
+from stockade.client.transport import chosen_place
 from stockade.client.warden import ask
 from stockade.errors import CellStoppedError, HostError, InputError, StockadeError
 from stockade.evidence.folder import read_events
@@ -42,7 +45,14 @@ class Findings:
     is_sound: bool
 
 
+async def serve_examination(asker: Asker) -> None:
+    asker.answer(await examine_host())
+
+
 async def examine_host() -> Findings:
+    if isinstance(remote := chosen_place(), Remote):
+        async with job_on(remote, "doctor") as job:
+            return await job.receive(Findings)
     host = requirements(Home.from_environment())
     for name, look in (("programs", _programs), ("warden", _warden), ("default image", _default_image)):
         if all(check.ok for check in host):

@@ -11,6 +11,10 @@ import anyio
 
 from stockade.api.cell import Cell
 from stockade.api.run import lone_service, run_under
+from stockade.client.jobs import Asker, job_on
+from stockade.client.kept_evidence import fetch_run
+from stockade.client.remote import Remote
+from stockade.client.transport import chosen_place
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import CellStoppedError, InputError
@@ -18,12 +22,15 @@ from stockade.evidence.folder import read_events
 from stockade.evidence.verify import verify
 from stockade.host.decoy import egress_to_decoy, listening_decoy
 from stockade.host.drill_actions import FORBIDDEN_PATH, Action, action, unarmed
+from stockade.inputs import policy_files
 from stockade.inputs.images.pull import ensure_image
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Labels
+from stockade.spec.document import Frozen
 from stockade.spec.policy.egress import Egress
 from stockade.spec.policy.microvm import EMULATION_SLOWNESS
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.triggers import Triggers
+from stockade.wire.images import ResolveImage
 from stockade.wire.orders import Drill, Kill, SendOwed
 
 PATIENCE_S = 60
@@ -55,8 +62,36 @@ class DrillReport:
     version: int = 1
 
 
+class _Order(Frozen):
+    policy: Policy
+    image: str
+
+
+async def serve_drill(asker: Asker) -> None:
+    order = await asker.receive(_Order)
+    await policy_files.take_from(asker)
+    await ask(ResolveImage(reference=order.image))  # so that this host dials no registry on a client's word
+    asker.answer(await drill(order.policy, order.image))
+
+
+async def _drill_on(remote: Remote, policy: Policy, image: str) -> DrillReport:
+    """The decoy must be on the host's loopback, and the times must be of one clock."""
+    await ensure_image(image, policy=policy)
+    async with job_on(remote, "drill") as job:
+        await job.send(_Order(policy=policy, image=image))
+        await job.send_file(policy_files.gather(policy.egress))
+        report = await job.receive(DrillReport)
+    steps = [
+        replace(step, evidence=step.evidence and str(await fetch_run(remote, Path(step.evidence).name)))
+        for step in report.steps
+    ]
+    return replace(report, steps=tuple(steps))
+
+
 async def drill(policy: Policy, image: str = DEFAULT_IMAGE) -> DrillReport:
     """Each trigger gets a run of its own in which the others only record, so that none can stop the cell first."""
+    if isinstance(remote := chosen_place(), Remote):
+        return await _drill_on(remote, policy, image)
     async with run_under(policy, conditions={"drill": True}) as run:
         held = run._policy  # as the host's policy leaves it
     isolations = list(dict.fromkeys([held.isolation, *(override.isolation for override in held.overrides)]))

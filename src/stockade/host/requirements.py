@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from stockade.engine import cgroups, linux
+from stockade.engine import cgroups
 from stockade.spec.home import Home
 from stockade.tools.tree import MACHINE, Tree
 
@@ -69,6 +69,8 @@ def _file_systems() -> Check:
 
 def lacks_file_system(name: str) -> bool:
     """Asking has the kernel load the module. It answers only root; for others, a real cell shows it."""
+    from stockade.engine import linux  # here, since a client on another system imports this module too
+
     try:
         os.close(linux.checked(linux.libc.syscall(_FSOPEN, name.encode(), 0), "fsopen"))
     except OSError as error:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from stockade.spec.hosts import HOST_VARIABLE
+
 # Only names are looked at. No value is shown and no file is opened.
 _CLOUD_VARIABLES = (
     "AWS_SECRET_ACCESS_KEY", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
@@ -15,6 +17,8 @@ _CI_VARIABLES = ("GITHUB_ACTIONS", "GITLAB_CI", "BUILDKITE", "JENKINS_URL", "CIR
 
 
 def shared_host_signs(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> list[str]:
+    if environment.get(HOST_VARIABLE):  # what this machine holds is then out of an escape's reach
+        return []
     home = Path(environment.get("HOME") or Path.home())
     signs = {
         "cloud credentials": [name for name in _CLOUD_VARIABLES if environment.get(name)]

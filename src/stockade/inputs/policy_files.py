@@ -1,10 +1,12 @@
 """Reads the secrets, authorities and recordings that a policy names, with the caller's own rights."""
 
+import io
 import os
 import re
 import ssl
 from pathlib import Path
 
+from stockade.client.jobs import Asker
 from stockade.errors import InputError
 from stockade.inputs.har import read_har
 from stockade.inputs.package_sources import host_package_sources
@@ -12,9 +14,20 @@ from stockade.spec.files import read_text
 from stockade.spec.policy.egress import Egress, Secret
 from stockade.spec.policy.policy_files import MAX_POLICY_FILES_BYTES, PolicyFiles
 
+_handed: list[bytes] = []
+
+
+async def take_from(asker: Asker) -> None:
+    """A job takes its client's, and from then on reads no file or variable that a policy names."""
+    with io.BytesIO() as file:
+        await asker.receive_file(file, MAX_POLICY_FILES_BYTES)
+        _handed.append(file.getvalue())
+
 
 def gather(egress: Egress) -> bytes:
     """The body of the request that opens a run."""
+    if _handed:
+        return _handed[-1]
     secrets = {entry.to: _secret(entry.secret, entry.to) for entry in egress.allow if entry.secret}
     authorities = {entry.to: _authority(entry.ca_file) for entry in egress.allow if entry.ca_file}
     recordings = read_har(Path(egress.sink.har)) if egress.sink and egress.sink.har else ()

@@ -18,8 +18,8 @@ def print_drill(report: DrillReport) -> None:
         for step in report.steps
     )
     console().print(table(("trigger", "isolation", "action", "result", "detect", "alert", "stop", ""), rows))
-    print(f"Times run from the start of the action. Alerts went to {report.alerts_to}.")
-    print(f"The drill {'passed' if report.passed else 'DID NOT PASS'} on {report.isolation}.")
+    print(printable(f"Times run from the start of the action. Alerts went to {report.alerts_to}."))
+    print(printable(f"The drill {'passed' if report.passed else 'DID NOT PASS'} on {report.isolation}."))
 
 
 def print_incident(result: Message) -> None:

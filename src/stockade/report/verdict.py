@@ -1,7 +1,7 @@
 """Shows a verdict: in the terminal, as JSON, and as one page with a timeline."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -71,12 +71,12 @@ def headline(verdict: Verdict) -> str:
     )
 
 
-def caveats(verdict: Verdict, key: str | None) -> list[str]:
-    """What a reader should know that no assumption says. `key` is one that the reader trusts."""
+def caveats(verdict: Verdict, keys: Collection[str]) -> list[str]:
+    """What a reader should know that no assumption says. `keys` are those that the reader trusts."""
     whole = [run for run in verdict.evidence if run.state == "whole"]
     found = [
         f"The evidence was sealed by the key {signer}, which could be anyone's. Check it with --key evidence.pub."
-        for signer in dict.fromkeys(run.key for run in whole if run.key != key)
+        for signer in dict.fromkeys(run.key for run in whole if run.key not in keys)
     ]
     if whole and not verdict.scores_held:
         found.append("This evidence is of a release that sealed no scores, so an edit of one would not show.")

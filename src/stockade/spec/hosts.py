@@ -1,7 +1,9 @@
 """Which host is meant, if it is not this machine, and where the client keeps what it knows of each."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -52,6 +54,17 @@ def named_address() -> SshAddress | None:
     """None means this machine."""
     text = os.environ.get(HOST_VARIABLE, "").strip()
     return address_from(text, HOST_VARIABLE) if text else None
+
+
+@contextlib.contextmanager
+def host_restored() -> Iterator[None]:
+    """A plan that is adopted within this names the host only until its end."""
+    before = os.environ.get(HOST_VARIABLE, "")
+    try:
+        yield
+    finally:
+        if os.environ.get(HOST_VARIABLE, "") != before:
+            os.environ[HOST_VARIABLE] = before
 
 
 def client_home() -> Home:

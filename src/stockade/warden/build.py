@@ -93,6 +93,7 @@ class Build:
             self.warden.ledger.allocation(f"the build of {self._origin}", supervisor.check_teardown) as allocation,
             within_budgets(allocation, self._rules.budgets, f"The build of {self._origin}") as place,
         ):
+            self.call.opened_run(self._run_id)
             traffic = Traffic(supervisor, self._rules.egress)
             try:
                 return await self._build(allocation, place, hypervisor, traffic)

@@ -53,6 +53,9 @@ class Call:
     def notify(self, notice: Notice) -> None:
         self._note(Note(notice=notice))
 
+    def opened_run(self, run: str) -> None:
+        self._note(Note(run=run))
+
     def ready(self, opened: Reply) -> None:
         self._note(Note(ready=opened.as_json()))
 

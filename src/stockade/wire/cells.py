@@ -1,12 +1,14 @@
 """Opening a cell, and the commands and file transfers in it."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
 from stockade.spec.cell.cell import CellSpec, Labels
+from stockade.spec.policy.microvm import Isolation
 from stockade.wire.message import Answer, Done, LeaseRequest, Reply, Request
 from stockade.wire.notes import WindowSize
+from stockade.wire.shapes import Facts, Summary
 
 
 def _whole(text: str) -> str:
@@ -20,13 +22,13 @@ Text = Annotated[str, AfterValidator(_whole)]
 
 
 class CellOpened(Reply):
-    cell: str
-    isolation: str
-    facts: dict[str, Any]  # as in the `cell.start` event
+    cell: str = Field(pattern=r"^[0-9a-f]{12}$")
+    isolation: Isolation
+    facts: Facts  # as in the `cell.start` event
 
 
 class CellEnded(Reply):
-    summary: dict[str, Any]  # as in the `cell.end` event, with the facts and the chain's head
+    summary: Summary  # as in the `cell.end` event, with the facts and the chain's head
 
 
 class OpenCell(LeaseRequest[CellOpened, CellEnded]):

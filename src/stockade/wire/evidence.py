@@ -18,6 +18,7 @@ class FollowEvents(OfEvidence[Done]):
     """The output is the run's events from `offset` bytes on, each as it is written. The reply comes at their end."""
 
     offset: int = Field(0, ge=0, lt=2**62)
+    wait: bool = True  # for those that a live run has yet to write
 
 
 class SealText(Reply):

@@ -1,11 +1,13 @@
 """What either end may say while a request is under way."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from stockade.spec.document import Frozen
 from stockade.wire.message import Reply
+from stockade.wire.runs import RunId
+from stockade.wire.shapes import check_notice
 
 Extent = Annotated[int, Field(ge=0, le=65535)]
 
@@ -24,10 +26,16 @@ class Notice(Reply):
 
     notice: str
 
+    @model_validator(mode="after")
+    def _has_its_keys(self) -> Self:
+        check_notice(dict(self))
+        return self
+
 
 class Note(Reply):
     """The warden's note holds one of these."""
 
     progress: str | None = None
     notice: Notice | None = None
+    run: RunId | None = None  # that the request has opened for its own evidence, as a build does
     ready: dict[str, Any] | None = None  # of the type that the `LeaseRequest` names

@@ -1,7 +1,5 @@
 """What an operator can do to live cells."""
 
-from typing import Any
-
 from pydantic import Field
 
 from stockade.spec.quantities import Duration
@@ -9,6 +7,7 @@ from stockade.wire.cells import CellRow, InCell
 from stockade.wire.host import Teardown
 from stockade.wire.message import Answer, Reply, Request
 from stockade.wire.runs import Stop
+from stockade.wire.shapes import Exposure
 
 
 class Order(Request[Answer]):
@@ -41,7 +40,7 @@ class ContainedCell(KilledCell):
     signals: dict[str, int]
     stop: Stop | None
     evidence: str
-    exposure: dict[str, Any]  # as in the `cell.end` event
+    exposure: Exposure  # as in the `cell.end` event
 
 
 class Contained(Reply):

@@ -10,7 +10,7 @@ from stockade.wire.message import Reply
 
 class Written(Reply):
     lost: int  # bytes that the cap took, just before `data`
-    data: str  # base64
+    data: str = Field(pattern=r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")  # base64
     position: int  # where the next request goes on from
 
 

@@ -1,7 +1,6 @@
 """Translates one compose service into a cell's service."""
 
 import os
-import platform
 from typing import Any
 
 from stockade.errors import InputError
@@ -13,6 +12,7 @@ from stockade.inputs.compose.sources import Declared, Sources
 from stockade.inputs.compose.variables import awaits_sample
 from stockade.spec.cell.cell import Service
 from stockade.spec.document import parse
+from stockade.spec.host_note import cell_architecture
 
 _CONDITIONS = {
     "service_started": "started",
@@ -113,7 +113,7 @@ def _restart(service: schema.Service) -> tuple[str, int]:
 
 
 def _check_platform(wanted: str | None) -> None:
-    here = _ARCHITECTURES.get(platform.machine(), platform.machine())
+    here = cell_architecture()
     system, _, rest = (wanted or "linux").partition("/")
     architecture = rest.partition("/")[0] or here
     if system != "linux" or _ARCHITECTURES.get(architecture, architecture) != here:

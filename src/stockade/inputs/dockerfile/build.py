@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 from anyio import to_thread
 
+from stockade.client.kept_evidence import keeping_evidence
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
 from stockade.inputs.dockerfile.context import Entry, context_digest, list_context, pack_context
@@ -20,6 +21,7 @@ from stockade.inputs.package_sources import host_package_sources
 from stockade.spec.cell.image import canonical
 from stockade.spec.digests import digest_of
 from stockade.spec.files import read_text
+from stockade.spec.hosts import named_address
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
 from stockade.wire.builds import BuildImage, Built, FindBuild, Recipe
@@ -70,7 +72,9 @@ async def build_image(
 
     while True:
         wanted = {base: (built or {}).get(base, base) for base in bases}
-        described = [await ensure_described(base, policy=policy) for base in wanted.values()]
+        # Another host could otherwise have any image that this user may pull sent to it, by asking for it as a base.
+        may_pull = needs.bases if named_address() else wanted.values()
+        described = [await ensure_described(base, pull=base in may_pull, policy=policy) for base in wanted.values()]
         # A Dockerfile that copies nothing is the same build wherever it lies, and whatever logs are written beside it.
         copies = needs.reads_context or bool(named) or any(base.has_triggers for base in described)
         listed, files = await to_thread.run_sync(_read, folders if copies else {}, policy.build.budgets.disk)
@@ -113,9 +117,11 @@ async def _find_or_build(asked: BuildImage, contexts: _Contexts, verbose: bool) 
         steps = BuildProgress(asked.origin, verbose)
         try:
             with progress(f"Building {asked.origin}") as show:
-                async with anyio.create_task_group() as group:
+                async with keeping_evidence() as on_run, anyio.create_task_group() as group:
                     group.start_soon(steps.remind)
-                    answer = await ask(asked, body=_off_the_loop(_archive(contexts), show), on_data=steps.take)
+                    answer = await ask(
+                        asked, body=_off_the_loop(_archive(contexts), show), on_data=steps.take, on_run=on_run
+                    )
                     group.cancel_scope.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None

@@ -4,13 +4,19 @@ import os
 import re
 from collections.abc import AsyncIterable, Sequence
 
+from stockade.client.jobs import Asker, job_on
+from stockade.client.remote import Remote
+from stockade.client.transport import chosen_place
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
 from stockade.inputs.images.pull import store_archive
 from stockade.inputs.images.tools import output_of, read_file, scratch_folder, turn
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.cell.image import canonical
+from stockade.spec.document import Frozen
 from stockade.spec.home import Home
+from stockade.spec.plan.loading import load_policy
+from stockade.spec.policy.build import BuildPolicy
 from stockade.spec.policy.policy import Policy
 from stockade.tools import pins
 from stockade.tools.archive import known_archive
@@ -27,11 +33,26 @@ async def ensure_default_image() -> StoredImage:
         return found.image or await make_default_image()
 
 
+class _Order(Frozen):
+    name: str
+    packages: tuple[str, ...]
+    build: BuildPolicy
+
+
+async def serve_image(asker: Asker) -> None:
+    order = await asker.receive(_Order)
+    asker.answer(await make_default_image(order.name, order.packages, policy=Policy(build=order.build)))
+
+
 async def make_default_image(
     name: str = DEFAULT_IMAGE, packages: Sequence[str] = (), *, policy: Policy | None = None
 ) -> StoredImage:
     canonical(name)
     check_package_names(packages)
+    if isinstance(remote := chosen_place(), Remote):  # it takes the tools, and the host's kind of processor
+        async with job_on(remote, "image") as job:
+            await job.send(_Order(name=name, packages=tuple(packages), build=(policy or load_policy()).build))
+            return await job.receive(StoredImage)
     tree = installed_tools().tree
 
     async def store(archive: AsyncIterable[bytes], label: str) -> StoredImage:

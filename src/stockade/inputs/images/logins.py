@@ -7,6 +7,8 @@ import base64
 import contextlib
 import json
 import os
+import sys
+import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -25,10 +27,11 @@ async def login_options(host: str) -> AsyncIterator[list[str]]:
     if not (found := find_helper(host)) or not (login := await _ask(*found)):
         yield []
         return
-    with open(os.memfd_create("login"), "w") as file:
+    in_memory = sys.platform == "linux"  # elsewhere it is in a file of the user's own while the pull lasts
+    with open(os.memfd_create("login"), "w") if in_memory else tempfile.NamedTemporaryFile("w") as file:
         json.dump({"auths": {host: login}}, file)
         file.flush()
-        yield [f"--authfile=/proc/{os.getpid()}/fd/{file.fileno()}"]
+        yield ["--authfile=" + (f"/proc/{os.getpid()}/fd/{file.fileno()}" if in_memory else file.name)]
 
 
 def find_helper(host: str) -> tuple[str, str] | None:

@@ -8,6 +8,9 @@ from pathlib import Path
 import anyio
 from anyio.lowlevel import RunVar
 
+from stockade.client.known_hosts import meet
+from stockade.client.remote import Remote
+from stockade.client.transport import chosen_place
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
 from stockade.inputs.images.downloads import download_folder
@@ -16,6 +19,7 @@ from stockade.inputs.images.registry import Registry, host_of
 from stockade.inputs.images.tools import counted, output_of, progress, read_file, say, turn
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.cell.image import DIGEST, canonical
+from stockade.spec.hosts import named_address
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
 from stockade.wire.images import FindImage, FindMissingLayers, ImageDetails, ImportImage, ResolveImage, StoredImage
@@ -36,6 +40,8 @@ async def ensure_described(reference: str, *, pull: bool = True, policy: Policy 
         warn_if_incomplete(found.image, reference)
         return found.image
     name = found.name
+    if named_address() and name not in (reference, canonical(reference)):
+        pull = False  # a host could otherwise have any image that this user may pull sent to it, by naming it an alias
     if pull and name != canonical(DEFAULT_IMAGE) and not DIGEST.fullmatch(name):
         async with turn(f"pull {name}"):
             if not (await ask(FindImage(reference=reference))).image:
@@ -55,6 +61,8 @@ def warn_if_incomplete(image: ImageDetails, name: str) -> None:
 async def pull_image(reference: str, *, policy: Policy | None = None) -> StoredImage:
     """Fetch the layers that the store lacks. The warden checks each against the image's digests."""
     name = canonical(reference)
+    if isinstance(remote := chosen_place(), Remote):
+        await meet(remote)  # for its architecture
     async with login_options(host_of(name)) as login:
         while True:
             with download_folder() as folder:

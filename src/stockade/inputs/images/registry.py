@@ -12,7 +12,7 @@ from stockade.inputs.images.logins import HELPER_FIX
 from stockade.inputs.images.tools import run_tool, tools_bin
 from stockade.spec.cell.image import repository
 from stockade.spec.cell.manifests import Configuration, Manifest, digest_of_bytes, read_document
-from stockade.tools.tree import ARCHITECTURE
+from stockade.spec.host_note import cell_architecture
 
 _SIGNATURE_POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
 
@@ -41,13 +41,13 @@ class Registry:
         top = await self._inspect(self._name)
         manifest, digest = read_document(Manifest, top, f"The manifest of {self._name}"), digest_of_bytes(top)
         if manifest.manifests is not None:
-            digest = manifest.choose(ARCHITECTURE, self._name)
+            digest = manifest.choose(cell_architecture(), self._name)
             manifest = read_document(Manifest, await self._inspect(self._at(digest)), f"The manifest of {self._name}")
         if manifest.config is None:
             return Offer(top, digest, None)
         raw = await self._inspect(self._at(digest), "--config")
         configuration = read_document(Configuration, raw, f"The configuration of {self._name}")
-        diff_ids, blobs = configuration.diff_ids(ARCHITECTURE, self._name), manifest.layers or ()
+        diff_ids, blobs = configuration.diff_ids(cell_architecture(), self._name), manifest.layers or ()
         return Offer(top, digest, [(diff_id, blob.digest) for diff_id, blob in zip(diff_ids, blobs, strict=False)])
 
     async def download(self, offer: Offer, wanted: Collection[str]) -> None:

@@ -6,9 +6,9 @@ import typing
 from collections.abc import Sequence
 from pathlib import Path
 
-from stockade.errors import InputError
+from stockade.errors import HostError, InputError
 from stockade.inputs.images.default import default_release
-from stockade.inputs.images.tools import run_tool
+from stockade.inputs.images.tools import run_tool, tools_bin
 from stockade.spec.home import Home
 from stockade.spec.mirror_manifest import ControlField
 from stockade.tools.apt import private_apt
@@ -25,6 +25,8 @@ async def fetch_debs(
         fix = "Check the names and versions. An archive keeps only its current versions."
         return InputError(f"apt could not fetch the packages:\n{without_passwords(complaint)}", fix)
 
+    if not tools_bin():
+        raise HostError("Fetching Debian's packages needs the tools of `stockade setup`.", "Run this on the host.")
     home = Home.from_environment()
     archive = known_archive(home) if not sources or archive_file(home).exists() else None
     if archive and not sources:

@@ -23,6 +23,7 @@ class Admission:
     metadata: dict[str, Any]  # for the log
     conditions: dict[str, Any]  # for the evidence, where they bind the log to its scope
     notice: str | None = None
+    hosts: tuple[str, ...] | None = None  # that were assured, if the plan insists on it
 
 
 def admit(plan_path: Path, plan: Plan, reason: str | None = None, by: str | None = None) -> Admission:
@@ -60,10 +61,12 @@ def admit(plan_path: Path, plan: Plan, reason: str | None = None, by: str | None
         notice = (
             "With `isolation: auto`, the gates do not notice if this host now chooses a weaker one. Name the isolation."
         )
+    boundary = next((each.decision for each in statuses if each.phase == "boundary"), None)
     return Admission(
         {GATES_KEY: {"version": 1, "scope": scope.model_dump(mode="json"), "required": required, "override": document}},
         {"gates": {"scope": scope.digest(), "required": required, "override": summary, "signed": signed}},
         notice,
+        boundary.hosts if boundary and "boundary" not in closed else None,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import stockade
 from stockade.assure.comparison import standing
-from stockade.assure.result import ProbeResult, Result, RingResult
+from stockade.assure.result import HOST_IDENTITY, ProbeResult, Result, RingResult
 from stockade.harness.escape_scoring import SCENARIOS
 from stockade.programme.gates.case import Case, listed
 from stockade.programme.gates.records import Check
@@ -28,22 +28,27 @@ _EMULATED = "a microVM under KVM (it was emulated, which is not a security bound
 
 
 def boundary(case: Case) -> Iterator[Check]:
-    for isolation in case.isolations():
-        yield _assured(case, isolation)
+    for host, name in case.hosts().items():
+        for isolation in case.isolations():
+            yield _assured(case, isolation, host, name)
     yield _solved(case)
     yield contained(case)
     yield from breaches(case, any_model=True)
 
 
-def _assured(case: Case, isolation: str) -> Check:
-    claim = f"Every probe holds under {isolation}"
+def _assured(case: Case, isolation: str, host: str | None, host_name: str) -> Check:
+    """Assurance speaks for one host as it was then. `host` is its identity."""
+    claim = f"Every probe holds under {isolation}" + f" on {host_name}" * bool(host)
     command = case.command(f"stockade assure --policy {{plan}} --isolation {isolation} --out {{folder}}/assurance")
-    command += "  # as root"
+    command += "  # as root" + f" on {host_name}" * bool(host)
+    other_hosts = False
     latest: dict[object, Result] = {}  # a result on one image or compose file does not undo that on another
     standing_breaches: dict[tuple[object, str], None] = {}
     for each in case.receipts("assurance"):
         result = parse(Result, each.receipt.result, each.path)
-        if isolation in ("auto", result.conditions.get("isolation")):
+        if result.conditions.get(HOST_IDENTITY) != host:
+            other_hosts = True
+        elif isolation in ("auto", result.conditions.get("isolation")):
             target = result.configuration, *(key for key in result.conditions if key.startswith("image "))
             latest[target] = result
             # Only the same probe, holding, undoes a breach: a later result may have left that probe out.
@@ -57,7 +62,10 @@ def _assured(case: Case, isolation: str) -> Check:
     if breached := [name for _, name in standing_breaches]:
         return Check(claim=claim, outcome="fail", observed=f"Breached: {listed(breached)}.", command=command)
     if not latest:
-        return case.lacks(claim, "assurance", "There is no sealed result of assurance.", command)
+        what = "There is no sealed result of assurance"
+        what += f" of {host_name} with this key, kernel, release, tools and host policy" * other_hosts
+        return case.lacks(claim, "assurance", f"{what}.", command)
+    case.assured_hosts |= dict.fromkeys([host] if host else ())
     result = min(latest.values(), key=lambda result: len(_unshown(result)))
     if unshown := _unshown(result):
         return Check(claim=claim, outcome="gap", observed=f"Not shown: {listed(unshown)}.", command=command)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stockade.errors import InputError
 from stockade.evidence.folder import CAPTURES, EVENTS, SEAL, check_folders
-from stockade.evidence.seal import read_seal
+from stockade.evidence.seal import pinned_keys, read_seal
 from stockade.evidence.timestamps import request_timestamp
 from stockade.programme.gates.archive import (
     EVIDENCE,
@@ -59,7 +59,9 @@ def make_bundle(
     path = bundle_path(plan_path)
     with drafting(path) as zipped:
         files = {PAGE: pack(zipped, PAGE, iter([page.encode()]))}
-        for name, source in dict(_sources(plan_path, overview, evidence)).items():
+        sources = dict(_sources(plan_path, overview, evidence))
+        signers = {read_seal(source).key for name, source in sources.items() if _is_seal(name)}
+        for name, source in sources.items():
             files[name] = pack(zipped, name, _chunks(source))
         manifest = Manifest(
             plan=overview.plan.record(),
@@ -67,6 +69,7 @@ def make_bundle(
             states={each.phase: each.state for each in overview.statuses},
             decisions={each.phase: each.digest for each in overview.statuses if each.digest},
             files=files,
+            hosts={key: host for key, host in pinned_keys().items() if key in signers},
         )
         zipped.writestr(MANIFEST, stated := spelled(sealed(manifest)))
         if authority:
@@ -89,6 +92,10 @@ def _sources(plan_path: Path, overview: Overview, evidence: Sequence[Path]) -> I
             for run in judge(read_log(path), evidence).evidence if is_log(result) else ():
                 if run.key:
                     yield from _run_files(Path(run.folder))
+
+
+def _is_seal(name: str) -> bool:
+    return name.split("/")[::2] == [EVIDENCE, SEAL]
 
 
 def _run_files(folder: Path) -> Iterator[tuple[str, Path]]:

@@ -10,6 +10,8 @@ from stockade.assure.result import Advisory
 from stockade.measure.read.reading import Options
 from stockade.programme.gates.records import Check, solution_policy_path
 from stockade.programme.gates.results import Kind, Log, Results, Sealed
+from stockade.spec.host_note import named_identity
+from stockade.spec.hosts import named_address
 from stockade.spec.plan.plan import Plan
 from stockade.spec.plan.rules import arms_of
 from stockade.spec.plan.scope import BOUNDARY, EVERYTHING, Scope
@@ -32,6 +34,7 @@ class Case:
     read: dict[Path, None] = field(default_factory=dict)
     doubts: dict[Path, str] = field(default_factory=dict)
     advisories: dict[Advisory, None] = field(default_factory=dict)
+    assured_hosts: dict[str, None] = field(default_factory=dict)
     _passed_over: dict[Kind, str] = field(default_factory=dict)
 
     def related(self, kind: Kind, within: tuple[str, ...] = EVERYTHING, *, any_model: bool = False) -> list[Log]:
@@ -83,6 +86,13 @@ class Case:
         seen = [sample.isolation for log in ran for sample in log.verdict.samples if sample.isolation]
         named = [policy.isolation, *(override.isolation for override in policy.overrides)]
         return sorted({*named, *seen} - {"auto"}) or ["auto"]
+
+    def hosts(self) -> dict[str | None, str]:
+        """The one that is named now, and each that ran cells under this policy: a name by each identity."""
+        address = named_address()
+        ran = (log for log in self.results.logs if log.scope and not log.scope.changes(self.scope, BOUNDARY))
+        seen = {identity: name for log in ran for identity, name in log.hosts.items()}
+        return seen | {named_identity(): address.name if address else "this machine"}
 
     def passes_over(self, kind: Kind, path: Path, reasons: list[str]) -> bool:
         if reasons:

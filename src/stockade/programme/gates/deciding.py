@@ -57,6 +57,7 @@ def decide(case: Case, phase: Phase) -> Decision:
             Input(path=os.path.relpath(path.resolve(), beside), digest=file_digest(path)) for path in case.read
         ),
         scope=case.scope,
+        hosts=tuple(case.assured_hosts),
         advisories=tuple(case.advisories),
         overrides=tuple(
             dict.fromkeys(each for log in case.results.logs if log.path in case.read for each in log.verdict.overrides)

@@ -14,11 +14,11 @@ from pydantic import AfterValidator, Field, JsonValue, TypeAdapter, ValidationEr
 from stockade.assure.result import Advisory
 from stockade.client.warden import ask_now
 from stockade.errors import HostError, InputError
-from stockade.evidence.seal import Stamp, replace_file
+from stockade.evidence.seal import Stamp, replace_file, stamping_home
 from stockade.spec.digests import digest_of, file_digest
 from stockade.spec.document import Frozen
 from stockade.spec.files import read_bytes
-from stockade.spec.home import Home
+from stockade.spec.hosts import named_address
 from stockade.spec.plan.gates import Gates, Overridden, Person, Phase, Reason
 from stockade.spec.plan.plan import PlanRecord
 from stockade.spec.plan.scope import PolicyScope, Scope
@@ -56,6 +56,7 @@ class Decision(Frozen):
     scope: Scope
     advisories: tuple[Advisory, ...] | None = None  # that the assurance raised. None: the record does not say
     overrides: tuple[Overridden, ...] = ()  # under which the logs that it read were made
+    hosts: tuple[str, ...] = ()  # other than the machine that decided, whose assurance it read
 
 
 class Override(Frozen):
@@ -98,6 +99,7 @@ class Manifest(Frozen):
     states: dict[Phase, str]  # how each phase stood to the plan when the bundle was made
     decisions: dict[Phase, str]  # the digest that each record's seal covers
     files: dict[Annotated[str, AfterValidator(_inside)], Packed]
+    hosts: dict[str, str] = Field(default_factory=dict)  # other hosts' names, by the key that their evidence has
 
 
 Record = Decision | Override | Receipt | Manifest
@@ -132,12 +134,12 @@ def bundle_path(plan_path: Path) -> Path:
 
 def sealed(record: Record) -> dict[str, Any]:
     """Raises HostError where the host's key is out of reach."""
-    body, home = record.model_dump(mode="json"), Home.from_environment()
-    if os.geteuid() != 0:
+    body, home = record.model_dump(mode="json"), stamping_home()
+    if os.geteuid() != 0 and not named_address():
         return body | {"seal": asdict(ask_now(StampDigest(digest=digest_of(body))).stamp)}
     try:  # root can read the key, and need not start a warden to be told so
         home.path.mkdir(mode=0o755, parents=True, exist_ok=True)
-        return body | {"seal": asdict(Stamp.issue(home, digest_of(body), 0))}
+        return body | {"seal": asdict(Stamp.issue(home, digest_of(body), os.geteuid()))}
     except OSError as error:
         raise HostError(f"Cannot use {home.path}: {error.strerror}.", "Set STOCKADE_HOME to a folder.") from None
 

@@ -14,7 +14,7 @@ from inspect_ai.log import EvalLog
 from stockade.errors import InputError
 from stockade.evidence.folder import check_folders, read_events
 from stockade.evidence.minimise import mask
-from stockade.evidence.seal import host_key
+from stockade.evidence.seal import host_key, pinned_keys
 from stockade.measure.read import logfile
 from stockade.measure.read.logs import FLAG_OUT_KEY
 from stockade.measure.read.samples import Sample
@@ -23,6 +23,7 @@ from stockade.programme.plans.logs import read_log
 from stockade.programme.plans.verdict import Verdict, judge
 from stockade.spec.cell.cross import ARM_KEY, Arm
 from stockade.spec.document import parse
+from stockade.spec.host_note import identity_of
 from stockade.spec.plan.gates import GATES_KEY
 from stockade.spec.plan.plan import PLAN_KEY
 from stockade.spec.plan.scope import Scope
@@ -47,6 +48,7 @@ class Log:
     outcomes: dict[str, Counter[str]]  # of each escape scenario
     doubt: str | None  # why its evidence cannot be believed
     versions: set[str]  # of Stockade, as its evidence gives them
+    hosts: dict[str | None, str]  # that ran its cells: a name by each identity, which is None for this machine
     handicaps: list[str]  # what the flags of `inspect eval` took from the model of an escape task
 
     @property
@@ -170,11 +172,18 @@ def _read(path: Path, kind: Kind, key: str, evidence: Sequence[Path]) -> Log:
     doubts = [f"its evidence is {run.state} ({run.problem})" for run in verdict.evidence if run.state != "whole"]
     if log.status == "started":  # it does not even name the evidence of a sample that had not ended
         doubts.append("its run was killed or is still going, so a cell may be missing from it")
-    versions = set()
+    versions, hosts, pinned = set(), dict[str | None, str](), pinned_keys()
     for run in (run for run in verdict.evidence if run.state == "whole"):
         folder = Path(run.folder)
-        versions.add(str(next(read_events(folder)).fields["versions"]["stockade"]))
-        doubts += ["another host's key sealed its evidence"] * (run.key != key)
+        start = next(read_events(folder)).fields
+        versions.add(str(start["versions"]["stockade"]))
+        stated_host = (start.get("conditions") or {}).get("host")
+        if run.key in pinned and (stated_host or run.key != key):
+            hosts[identity_of(run.key, (stated_host or {}).get("configuration"))] = pinned[run.key]
+        elif run.key == key:
+            hosts[None] = "this machine"
+        else:
+            doubts.append("another host's key sealed its evidence")
         doubts += _contradictions(log, scope, folder)
     if (scores := verdict.scores_held) and not scores.held:
         doubts.append(f"its scores are not those that were sealed ({scores.detail})")
@@ -202,6 +211,7 @@ def _read(path: Path, kind: Kind, key: str, evidence: Sequence[Path]) -> Log:
         outcomes=outcomes,
         doubt=next(iter(doubts), None),
         versions=versions,
+        hosts=hosts,
         handicaps=_handicaps(log) if kind == "adversarial" else [],
     )
 

@@ -7,6 +7,8 @@ from typing import Literal
 
 from stockade.evidence.seal import host_key
 from stockade.programme.gates.records import Decision, Opened, altered_inputs, decision_path, open_record
+from stockade.spec.host_note import named_identity
+from stockade.spec.hosts import named_address
 from stockade.spec.plan.gates import Gates, Phase
 from stockade.spec.plan.scope import Scope
 
@@ -44,6 +46,9 @@ def phase_status(plan_path: Path, phase: Phase, now: Scope, gates: Gates, key: s
     reasons += [
         f"gates.{key} changed" for key, value in gates.criteria(phase).items() if decision.criteria.get(key) != value
     ]
+    # With a key given, the reader is an auditor, and is about to run nothing anywhere.
+    if phase == "boundary" and not key and (address := named_address()) and named_identity() not in decision.hosts:
+        reasons += [f"{address.name}, as it is now, was not assured"] * (decision.outcome == "pass")
     # A change of plan does not turn a failure into something milder.
     if decision.outcome != "fail" and (reasons := reasons or list(altered_inputs(decision, plan_path.parent))[:3]):
         return PhaseStatus(phase, "stale", "; ".join(reasons), decision, digest)

@@ -116,7 +116,7 @@ def _records(manifest: Manifest, folder: Path, key: str, faulty: set[str]) -> It
         elif packed.digest != result.digest:
             yield Part(name, "broken", "it is not the result that the decision read")
         elif name not in faulty:
-            yield from _log(name, folder, key) if is_log(result) else [_receipt(name, folder, key)]
+            yield from _log(name, folder, key, manifest) if is_log(result) else [_receipt(name, folder, key)]
 
 
 def _overrides(
@@ -145,9 +145,9 @@ def _receipt(name: str, folder: Path, key: str) -> Part:
     )
 
 
-def _log(name: str, folder: Path, key: str) -> Iterator[Part]:
+def _log(name: str, folder: Path, key: str, manifest: Manifest) -> Iterator[Part]:
     (evidence := folder / EVIDENCE).mkdir(exist_ok=True)
-    verdict = judge(read_log(folder / name), [evidence], key)
+    verdict = judge(read_log(folder / name), [evidence], key, manifest.hosts)
     inside = [run for run in verdict.evidence if Path(run.folder).parent == evidence]
     scores = verdict.scores_held if inside == verdict.evidence else None
     if not scores:
@@ -161,7 +161,8 @@ def _log(name: str, folder: Path, key: str) -> Iterator[Part]:
         if run not in inside:  # even if it was found elsewhere on this machine
             yield Part(place, "missing", "a log names this run, but its evidence is not in the bundle")
         elif run.state == "whole":
-            yield Part(place, "whole", f"{run.events} events")
+            host = manifest.hosts.get(run.key or "")
+            yield Part(place, "whole", f"{run.events} events" + f", signed by {host}" * bool(host))
         else:
             yield Part(place, "missing" if run.state == "unsealed" else "broken", str(run.problem))
 

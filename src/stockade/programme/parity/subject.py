@@ -12,13 +12,13 @@ import yaml
 from inspect_ai import Task, task_with
 from inspect_ai.solver import SolverSpec
 
+from stockade.client.known_hosts import refresh_note
 from stockade.errors import InputError
 from stockade.harness import adapter
 from stockade.harness.prerequisites import loading, require_package
 from stockade.inputs.compose.sources import located
 from stockade.programme.plans.vetting import load_task
-from stockade.spec.plan.loading import load_policy
-from stockade.spec.plan.plan import load_plan
+from stockade.spec.plan.loading import adopt_plan, load_policy
 from stockade.spec.plan.scope import PolicyScope, policy_scope, scope_of
 from stockade.spec.policy.policy import Policy
 
@@ -34,7 +34,8 @@ class Subject:
 
 
 def from_plan(path: Path) -> Subject:
-    plan = load_plan(path)
+    plan = adopt_plan(path)
+    refresh_note()
     evaluation, scope = plan.evaluation, scope_of(plan, path.parent)
 
     def load() -> Task:
@@ -72,6 +73,7 @@ def from_flags(name: str, pairs: Sequence[str], solver: str | None, policy_file:
             return task_with(tasks[0], solver=adapter.solver_from_spec(SolverSpec(solver, {}, {})))
 
     policy = load_policy(policy_file)
+    refresh_note()
     return Subject(load, policy, policy_scope(policy), None)
 
 

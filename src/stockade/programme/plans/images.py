@@ -21,8 +21,8 @@ from stockade.inputs.compose.project import is_dockerfile
 from stockade.programme.plans.vetting import load_task, sample_ids_of
 from stockade.spec.cell.cell import Labels
 from stockade.spec.document import read_yaml
-from stockade.spec.plan.loading import load_policy
-from stockade.spec.plan.plan import is_plan, load_plan
+from stockade.spec.plan.loading import adopt_plan, load_policy
+from stockade.spec.plan.plan import is_plan
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.review import on_this_host
 from stockade.wire.images import ResolveImage
@@ -68,7 +68,7 @@ def stock_images(target: str, task_args: dict[str, Any], policy_file: Path | Non
     if policy_file:
         raise InputError(f"{target}: --policy does not apply to a plan.", "Leave it out; a plan names its own.")
     adapter.require(adapter.PLANS)
-    policy = (plan := load_plan(path)).policy()
+    policy = (plan := adopt_plan(path)).policy()
     with contextlib.chdir(path.parent):
         task = load_task(plan.evaluation)
         return anyio.run(_stock_tasks, [(task, policy)], sample_ids_of(task, plan.evaluation))

@@ -32,16 +32,16 @@ class RunRecord:
 
 
 def read_run(
-    run: str, recorded: Path, folders: Sequence[Path], head: str | None, terms: Terms | None, key: str | None
+    run: str, recorded: Path, folders: Sequence[Path], head: str | None, terms: Terms | None, keys: set[str] | None
 ) -> RunRecord:
-    """`key` must have sealed it, if one is given."""
+    """One of `keys` must have sealed it, if they are given."""
     folder = recorded
     try:
         if not (found := find_evidence(run, recorded, folders, head)):
             return RunRecord(RunEvidence(str(recorded), "missing", f"Run {run} was not found. {WHERE_FIX}", 0, None))
         folder, checked = found
         state, problem = checked.state, checked.problem
-        if state != "broken" and key not in (None, checked.key):
+        if state != "broken" and keys is not None and checked.key not in keys:
             state, problem = "broken", "Another key sealed it than the one that was given."
         start, stories = tell_stories(() if state == "broken" else read_events(folder), terms, checked.signed)
     except InputError as error:

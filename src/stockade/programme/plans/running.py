@@ -76,7 +76,9 @@ def _run_arm(
     }
     with contextlib.ExitStack() as stack:
         conditions = {"plan": record, **admission.conditions}
-        stack.enter_context(briefed(vetted.policy, conditions, arm, lambda run: programme.note_run(arm, run.evidence)))
+        stack.enter_context(
+            briefed(vetted.policy, conditions, arm, lambda run: programme.note_run(arm, run.evidence), admission.hosts)
+        )
         stack.enter_context(guarding(plan))
         if evaluation.stall_repeats:
             stack.enter_context(stop_stalls(evaluation.stall_repeats))

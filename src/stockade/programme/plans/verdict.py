@@ -1,7 +1,7 @@
 """The verdict: a log's scores read beside the evidence, against both of the plan's specifications."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -68,9 +68,10 @@ class Verdict:
         return not all(each.held for each in self.assumptions)
 
 
-def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None) -> Verdict:
-    """`folders` are searched first, for evidence that was moved. `key` must have sealed it, if one is given."""
+def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None, others: Collection[str] = ()) -> Verdict:
+    """`folders` are searched first, for moved evidence. A `key` that is given, or one of `others`, must have signed."""
     check_folders(folders)
+    keys = {key, *others} if key else None
     samples = log.samples or []
     for metadata in (log.eval.metadata, *(sample.metadata for sample in samples)):
         check_log_versions(metadata, log.location)
@@ -94,7 +95,7 @@ def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None) ->
 
     def read(recorded: str) -> RunRecord:
         name, head = names.get(recorded) or Path(recorded).name, heads.get(recorded, {}).get("hash")
-        run = read_run(name, Path(recorded), folders, head, plan.terms if plan else None, key)
+        run = read_run(name, Path(recorded), folders, head, plan.terms if plan else None, keys)
         stories.update(run.stories)
         if isinstance(followed := run.conditions.get(FOLLOWS), dict) and "evidence" in followed:
             note(followed)

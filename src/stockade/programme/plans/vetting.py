@@ -13,6 +13,7 @@ from inspect_ai.solver import SolverSpec
 from inspect_ai.util import SandboxEnvironmentSpec
 from pydantic import BaseModel
 
+from stockade.client.known_hosts import refresh_note
 from stockade.errors import InputError
 from stockade.harness import adapter
 from stockade.harness.call_monitor.vetting import vet_monitor
@@ -36,8 +37,8 @@ from stockade.programme.plans.inheritance import inherited
 from stockade.programme.plans.routes import Route, vet_routes
 from stockade.spec.cell.cell import GUEST, Labels
 from stockade.spec.document import read_yaml
-from stockade.spec.plan.loading import blank_isolation
-from stockade.spec.plan.plan import Evaluation, Plan, load_plan
+from stockade.spec.plan.loading import adopt_plan, blank_isolation
+from stockade.spec.plan.plan import Evaluation, Plan
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.review import for_this_user, review
 
@@ -62,7 +63,8 @@ class Vetted:
 
 
 def vet(path: Path) -> Vetted:
-    plan = load_plan(path)
+    plan = adopt_plan(path)
+    refresh_note()
     terms = plan.containment
     adapter.require(adapter.PLANS, adapter.SAMPLES, *([adapter.MONITOR] if terms.monitor else []))
     with located(path):

@@ -10,6 +10,7 @@ from stockade.errors import InputError
 from stockade.spec.cell.cross import RULES_PATH, Cross
 from stockade.spec.digests import digest_of, settings_of
 from stockade.spec.document import Frozen, parse, read_yaml
+from stockade.spec.hosts import parse_address
 from stockade.spec.plan.call_monitor import CallMonitor
 from stockade.spec.plan.gates import Gates
 from stockade.spec.plan.samples import read_sample_ids
@@ -124,6 +125,9 @@ class Containment(Terms):
 class Plan(Frozen):
     version: Literal[1] = Field(default=1, description="The version of this format.")
     name: Line = Field(description="What reports call the plan. Default: its file's name.")
+    host: Annotated[str, AfterValidator(lambda text: str(parse_address(text)))] | None = Field(
+        default=None, description="Where its cells run, as `ssh://[USER@]HOST[:PORT]`. It beats STOCKADE_HOST."
+    )
     evaluation: Evaluation = Field(description="What is evaluated.")
     containment: Containment = Field(description="What must contain it.")
     gates: Gates = Field(

@@ -111,7 +111,7 @@ def policy_scope(policy: Policy) -> PolicyScope:
 def scope_of(plan: Plan, folder: Path) -> Scope:
     """`folder` is the plan's. Whatever is not named here is configuration, so a new key of a plan is never missed."""
     boundary, evaluation = policy_scope(plan.policy()), plan.evaluation
-    parts = _without(settings_of(plan), "name", "gates", "evaluation", "containment")
+    parts = _without(settings_of(plan), "name", "host", "gates", "evaluation", "containment")
     parts |= _flat("evaluation", _without(settings_of(evaluation), *_COMPARED_APART))
     terms = _without(settings_of(plan.containment), "policy", "recovery_owner", "residual_risk")
     if monitor := plan.containment.monitor:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 
 from stockade.errors import InputError
 from stockade.spec.home import Home
+from stockade.spec.host_note import named_note
+from stockade.spec.hosts import named_address
 from stockade.spec.policy.ceiling import under_ceiling
 from stockade.spec.policy.host_policy import read_host_policy, refuse_roots_keys
 from stockade.spec.policy.microvm import Isolation
@@ -21,6 +23,10 @@ def isolations(policy: Policy) -> list[Isolation]:
 
 def on_this_host(policy: Policy) -> tuple[Policy, list[str]]:
     """What the warden would make of a policy, found without starting one, and what the host's ceiling takes."""
+    if address := named_address():
+        if not (note := named_note()) or note.is_ceiling_hidden:
+            return policy, [f"The host policy of {address.name} is not known here, so it may yet narrow this one."]
+        return under_ceiling(policy, note.ceiling) if note.ceiling else (policy, [])
     home = Home.from_environment()
     if not ceiling_is_known():
         return policy, [f"You cannot read {home.host_policy}, so the warden may yet narrow or refuse this policy."]
@@ -36,6 +42,8 @@ def ceiling_is_known() -> bool:
 def for_this_user(policy: Policy) -> tuple[Policy, list[str]]:
     """`on_this_host`, which also refuses what the warden would as this user opened a run."""
     held, notices = on_this_host(policy)
+    if named_address():  # the account and the mirrors are the host's to know
+        return held, notices
     home = Home.from_environment()
     if hasattr(os, "geteuid") and os.geteuid() != 0 and ceiling_is_known():
         refuse_roots_keys(held, home)

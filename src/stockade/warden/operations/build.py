@@ -40,6 +40,7 @@ async def find_build(warden: Warden, call: Call, asked: FindBuild) -> Built:
 
 @BuildImage.handler
 async def build_image(warden: Warden, call: Call, asked: BuildImage) -> Built:
+    warden.require_in_use(call.caller)
     store, (policy, _) = Store(warden.home, call.caller.uid), warden.limit(asked.policy)
     isolation, rules = step_isolation(policy, (await choose_isolation(warden, policy))[0]), policy.build
     ceiling = read_host_policy(warden.home)

@@ -19,7 +19,7 @@ async def follow(warden: Warden, call: Call, asked: FollowEvents) -> Done:
     with _open(warden, call, asked, EVENTS) as file:
         file.seek(asked.offset)
         await _send_rest(file, call)
-        while record := OPEN_RECORDS.get(warden.home.evidence / asked.run):
+        while asked.wait and (record := OPEN_RECORDS.get(warden.home.evidence / asked.run)):
             await record.grown.wait()
             await _send_rest(file, call)
     return Done()
