@@ -4,6 +4,7 @@ Each subcommand is a module of this package. It holds `command`, a function or a
 `SETTINGS` for its context. Only the one that is named gets imported, so that no command waits for another's libraries.
 """
 
+import gc
 import importlib
 import sys
 from typing import Annotated
@@ -52,7 +53,10 @@ def application(words: list[str]) -> typer.Typer:
 
 
 def main() -> None:
+    gc.disable()  # loading modules makes no garbage, and looking for some takes a fifth of a command's start
     app = application(sys.argv[1:])
+    gc.freeze()
+    gc.enable()
     try:
         app(prog_name="stockade")
     except StockadeError as error:

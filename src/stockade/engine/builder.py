@@ -4,9 +4,11 @@ It sees its own program, the bases, the runtime for its steps and its cache disk
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -18,13 +20,16 @@ from stockade.engine.framing import CHUNK_BYTES, Kind, Message
 from stockade.engine.streams import Stream
 
 _CACHE = disks.WORKSPACE / "cache"
-_MS_REMOUNT = 32
+_MS_REMOUNT, _FITRIM = 32, 0xC0185879
+_WORTH_TRIMMING_S = 20  # a shorter build cannot have deleted much, and a trim can take a second
 _ROUTER, _ROUTER_6, _ADDRESS = "172.17.0.1", "fd53:7ade:0:1::1", "172.17.0.2"
 _NETWORK = {"bridge": "br0", "mac": "02:53:00:00:00:00", "routers": [f"{_ROUTER}/16", f"{_ROUTER_6}/64"]}
 _LINK = {"bridge": "br0", "port": "builder", "addresses": [f"{_ADDRESS}/16"], "routers": [_ROUTER]}
-_ENVIRONMENT = ["PATH=/usr/bin", "HOME=/tmp", "TMPDIR=/cache/temp", "SSL_CERT_FILE=/run/authorities.pem"]
+_ENVIRONMENT = ["PATH=/usr/bin", "HOME=/tmp", "GOGC=300", "TMPDIR=/cache/temp", "SSL_CERT_FILE=/run/authorities.pem"]
 # The profile grants these with SYS_ADMIN, and making a container needs none of them.
 _NEEDLESS_CALLS = {"bpf", "fanotify_init", "fanotify_mark", "perf_event_open", "quotactl", "syslog"}
+# These succeed and do nothing. A cache is kept only once `finish` has written all of it, so they would only cost time.
+_SYNCS = ["fdatasync", "fsync", "sync", "sync_file_range", "syncfs"]
 _QUIET = "--log=/dev/null"  # runc's warnings would pass for a step's output; its errors still do
 _STEP_FLAGS = {
     "runc": ["--rootless=true", _QUIET],
@@ -32,10 +37,18 @@ _STEP_FLAGS = {
 }
 
 
+def _trim() -> None:
+    """Give the room of deleted files back to the host. Doing it at each deletion would slow every step."""
+    folder = os.open(_CACHE, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # not every hypervisor's disks can
+        fcntl.ioctl(folder, _FITRIM, struct.pack("QQQ", 0, (1 << 64) - 1, 0))
+    os.close(folder)
+
+
 class Builder:
     def __init__(self, request: Message) -> None:
         self._request, self._layout = request, request["layout"]
-        self._directory = disks.WORKSPACE / "builder"
+        self._directory, self._began = disks.WORKSPACE / "builder", time.monotonic()
         self._cgroup = Cgroup(self._layout["cgroup"]).child("builder", **request["budgets"])
         await_hub = linux.in_background(lambda: network.make_hub([_NETWORK]))
         users, net = runtimes.new_namespaces(disks.make_workspace(self._layout["init"]), self._layout["id_base"])
@@ -78,6 +91,8 @@ class Builder:
             self._cgroup.kill()
             try:
                 linux.mount("", _CACHE, flags=_MS_REMOUNT | linux.MS_RDONLY)
+                if time.monotonic() - self._began > _WORTH_TRIMMING_S:
+                    _trim()
                 return spent
             except OSError:
                 if time.monotonic() > deadline:
@@ -89,7 +104,7 @@ class Builder:
         root = store.mount_root(self._directory, self._request["layers"], users, id_base)
         disks.write_files(root, self._request["files"], "/", id_base)
         _CACHE.mkdir()
-        options = "nobarrier,noinit_itable,no_prefetch_block_bitmaps,discard"
+        options = "nobarrier,noinit_itable,no_prefetch_block_bitmaps"
         linux.mount(self._layout["cache"], _CACHE, "ext4", linux.MS_NODEV | linux.MS_NOATIME, options)
         # The disk outlives this block of user ids, so it holds the ids that the steps see.
         mounts = [bundle.bind(store.shifted(_CACHE, self._directory / "cache", users), "/cache", read_only=False)]
@@ -107,7 +122,8 @@ class Builder:
         held = [f"CAP_{name}" for name in capabilities.ALL]
         profile = seccomp.profile({"SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE"})
         for rule in profile["syscalls"]:
-            rule["names"] = [name for name in rule["names"] if name not in _NEEDLESS_CALLS]
+            rule["names"] = [name for name in rule["names"] if name not in (*_NEEDLESS_CALLS, *_SYNCS)]
+        profile["syscalls"].append({"names": _SYNCS, "action": "SCMP_ACT_ERRNO", "errnoRet": 0})
         return {
             "ociVersion": "1.0.2",
             "hostname": "builder",
