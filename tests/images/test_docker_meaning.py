@@ -76,7 +76,7 @@ def describe(archive, config, tiny):
         for isolation in ("gvisor", "container")
     ],
 )
-def test_a_dockerfile_gives_what_it_gave_under_docker(tiny, tmp_path, case, isolation):
+def test_a_dockerfile_gives_what_it_gave_under_docker(tiny, tmp_path, case, isolation, capsys):
     policy = parse(Policy, {"isolation": "gvisor", "build": {"isolation": isolation}}, "the test")
     context = context_for(case, tmp_path)
     named = named_contexts(case, context)
@@ -85,6 +85,7 @@ def test_a_dockerfile_gives_what_it_gave_under_docker(tiny, tmp_path, case, isol
     dockers = json.loads(RESULTS.read_text())[case]
     if (case, isolation) == ("files", "gvisor"):
         del dockers["files"]["pipe"]  # gVisor keeps a named pipe in memory, so it ends with its step
+        assert "makes a named pipe" in capsys.readouterr().err
     dockers["files"] |= SINCE_DOCKER_26.get(case, {})
     for part in dockers:
         assert ours[part] == dockers[part]

@@ -117,6 +117,8 @@ class BuilderRun:
                 elif file.tell() + len(chunk) > self._budgets.disk + MAX_REPORT_BYTES:
                     raise self.out_of_room()
                 else:
+                    if file.tell() <= MAX_REPORT_BYTES < file.tell() + len(chunk):  # or the last step would seem stuck
+                        await progress(b"\nSTEP [last] Storing the new layers\n")
                     try:
                         await asyncio.to_thread(file.write, chunk)
                     except OSError:

@@ -60,6 +60,8 @@ class Traffic:
         elif kind == "net.budget":
             self._budget = str(fields.get("budget"))[:20]
             self._lose(f"what its {self._budget} budget cut off")
+        elif kind.startswith("sensor."):  # a refusal may then have gone unheard
+            self._lose("what its gateway failed to pass or to report")
 
     def _lose(self, what: str) -> None:
         if len(self._losses) < MAX_EVENTS:
@@ -81,7 +83,7 @@ class Traffic:
         return {name: tuple(names)[:_MAX_NAMED] for name, names in lost.items()}
 
     def explain(self, error: InputError) -> InputError:
-        if not self._losses:
+        if not (self._budget or self._missed or self._refused):
             return error
         if self._budget:
             cause = f"It spent its {self._budget} budget."
@@ -97,7 +99,7 @@ class Traffic:
             return f"Raise `build.budgets.{self._budget}` in the policy."
         if self._missed:
             return "Add them with `stockade mirror stock`."
-        return cure(list(self._refused), self._egress)
+        return cure(list(self._refused), self._egress) if self._refused else "Use `image build --no-cache`."
 
 
 def cure(refused: Sequence[Refused], egress: Egress) -> str:

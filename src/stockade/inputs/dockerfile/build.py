@@ -16,7 +16,7 @@ from stockade.inputs.dockerfile.context import Entry, context_digest, list_conte
 from stockade.inputs.dockerfile.needs import context_name, read_needs
 from stockade.inputs.dockerfile.progress import BuildProgress
 from stockade.inputs.images.pull import ensure_described, warn_if_incomplete
-from stockade.inputs.images.tools import progress, turn
+from stockade.inputs.images.tools import progress, say, turn
 from stockade.inputs.package_sources import host_package_sources
 from stockade.spec.cell.image import canonical
 from stockade.spec.digests import digest_of
@@ -114,6 +114,11 @@ async def _find_or_build(asked: BuildImage, contexts: _Contexts, verbose: bool) 
             return found
         if asked.policy.build.egress.package_sources:
             asked = asked.model_copy(update={"package_sources": await to_thread.run_sync(host_package_sources)})
+        if asked.policy.build.isolation == "gvisor" and re.search(r"\bmkfifo\b", asked.recipe.dockerfile):
+            say(
+                f"Warning: {asked.origin} makes a named pipe, which under gVisor ends with its step. If the image "
+                "needs it, write `build: {isolation: container}`."
+            )
         steps = BuildProgress(asked.origin, verbose)
         try:
             with progress(f"Building {asked.origin}") as show:
