@@ -24,7 +24,7 @@ async def make_tree(archive: Archive, tree: Tree, scratch: Path) -> Part:
     first = Tree(scratch / "bootstrap")
     async with step("Fetching Debian's installer and checking its signature"):
         await to_thread.run_sync(bootstrap, archive, first, abandon_on_cancel=True)
-    async with step("Installing QEMU, the builder and the other tools"):
+    async with step("Installing QEMU and the other tools"):
         tree.folder.mkdir()
         await run(Roots(first, archive, scratch).tools(tree.root), "The tools could not be installed", _FIX)
         shutil.rmtree(tree.root / "dev")

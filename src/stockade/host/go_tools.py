@@ -10,7 +10,7 @@ from stockade.errors import HostError
 from stockade.host.steps import run, step
 from stockade.tools import gvisor_fixes, pins
 from stockade.tools.installed import builder_disk_in
-from stockade.tools.tree import Network, Tree
+from stockade.tools.tree import MACHINE, Network, Tree
 
 _FIX = "Check that this host reaches a Go module proxy (GOPROXY names one) and has 4 GB free, then run this again."
 _SETTINGS = ("GOPROXY", "GOSUMDB")
@@ -21,6 +21,8 @@ _GVISOR_HELPERS = {"prewarmer": "gvisor-sentry-prewarmer", "procumounter": "gvis
 _FREESTANDING = ("-Os", "-s", "-static", "-nostdlib", "-ffreestanding", "-fno-stack-protector", "-fno-pie", "-no-pie")
 # The builder mostly waits for its steps, so it loses nothing without inlining. Go's own library is already compiled.
 _COMPILED_QUICKLY = ("-gcflags=all=-l -dwarf=false", "-gcflags=std=")
+# In the builder's jail, ADD unpacks a .tar.xz with the first, and a user's own runc may need the second.
+_XZ, _LIBSECCOMP = "/usr/bin/xz", f"/usr/lib/{MACHINE}-linux-gnu/libseccomp.so.2"
 
 
 class GoBuilder:
@@ -72,7 +74,7 @@ class GoBuilder:
             (source / "cmd/stockade").mkdir()
             for name, text in pins.BUILDER_SOURCES.items():
                 (source / "cmd/stockade" / name).write_text(text)
-            for name, file in self._tree.with_libraries("/usr/bin/xz").items():  # with which ADD unpacks a .tar.xz
+            for name, file in (self._tree.with_libraries(_XZ) | self._tree.with_libraries(_LIBSECCOMP)).items():
                 Path(f"{root}{name}").parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, f"{root}{name}")
             await self._run(

@@ -28,8 +28,8 @@ DEBIAN = "trixie"
 TOOL_PACKAGES = (
     # Cells
     "bubblewrap", "e2fsprogs", "iproute2", "mount", "nftables",
-    # Images
-    "buildah", "netavark", "erofs-utils", "skopeo", "umoci", "zstd",
+    # Images. skopeo's package wants a network stack, which is never run, and netavark is the smallest.
+    "erofs-utils", "netavark", "skopeo", "zstd",
     # The guest
     "kmod", "lz4", "python3", "xz-utils",
     # Making the other tools
