@@ -15,6 +15,8 @@ from stockade.images.store import Store
 from stockade.inputs.images.pull import import_image
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.policy.build import BuildBudgets
+from stockade.spec.policy.policy import Policy
+from stockade.wire.builds import BuildImage, Recipe
 from stockade.wire.images import (
     AliasImage,
     FindImage,
@@ -90,6 +92,19 @@ async def test_a_members_names_and_aliases_change_nobody_elses_image(shared):
     bens, found, pruned = as_user(BEN, default, FindImage(reference="python:3"), PruneImages(keep=1))
     assert (bens.digest, found.image, pruned.removed) == (roots, None, [])
     assert ((await ask(default)).digest, (await ask(FindImage(reference="python:3"))).image) == (roots, None)
+
+
+def test_a_members_build_never_has_anothers_cache(shared):
+    def building(step):
+        text = f"FROM {DEFAULT_IMAGE}\nRUN --mount=type=cache,target=/c {step}\n"
+        bases = {DEFAULT_IMAGE: DEFAULT_IMAGE}
+        recipe = Recipe(dockerfile=text, args={}, target=None, bases=bases, folders=(), images={}, files="")
+        policy = Policy(isolation="gvisor")
+        return [BuildImage(recipe=recipe, policy=policy, cache_scope="the same", origin="a test"), [bytes(1024)]]
+
+    wrote, read = as_user(ANN, building("touch /c/planted"), building("cat /c/planted"))
+    assert wrote.image and read.image
+    assert "/c/planted: No such file" in as_user(BEN, building("cat /c/planted"))[0]
 
 
 async def test_naming_a_digest_gains_nobody_anothers_layer(shared, tmp_path):
