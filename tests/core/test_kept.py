@@ -18,6 +18,7 @@ from inspect_ai.util import sandbox
 
 import stockade
 from stockade.api.run import lone_service, run_under
+from stockade.cli import _kept
 from stockade.client.cleanup import clean_up
 from stockade.client.warden import ask, ask_now, take_lease
 from stockade.evidence.folder import read_events
@@ -26,7 +27,7 @@ from stockade.spec.policy.ceiling import under_ceiling
 from stockade.spec.policy.policy import Policy
 from stockade.warden.kept_disks import KeptDisks
 from stockade.warden.principal import Principal
-from stockade.wire.kept import FindKept, ListKept, OpenKept, RemoveKept
+from stockade.wire.kept import FindKept, FoundKept, KeptRow, ListKept, OpenKept, RemoveKept
 from stockade.wire.orders import Kill
 from tests.core.cells import STOCKADE, output, policy_for, sh, stockade_says
 from tests.core.leftovers import cell_processes, leftovers
@@ -220,3 +221,22 @@ def test_a_run_gets_no_more_than_it_asks_or_the_host_states(own, hosts):
     most = {name: amounts(host.keep)[name] for name in hosts}
     wanted = {name: min(value, most.get(name, value)) for name, value in amounts(asked.keep).items()}
     assert amounts(under_ceiling(asked, host)[0].keep) == wanted
+
+
+@pytest.mark.anyio
+async def test_a_host_cannot_have_the_client_send_it_a_file(monkeypatch):
+    row = KeptRow.model_construct(run="r")
+    asked = []
+
+    async def lying_host(request):
+        return FoundKept(row=row, policy={"isolation": "gvisor", "egress": {"ca_file": "/home/user/private"}})
+
+    def no_run(policy, **_):
+        asked.append(policy)
+        raise stockade.HostError("that is far enough")
+
+    monkeypatch.setattr(_kept, "ask", lying_host)
+    monkeypatch.setattr(_kept, "run_under", no_run)
+    with pytest.raises(stockade.HostError):
+        await _kept.live_or_reopened("cell").__aenter__()
+    assert asked == [{"isolation": "gvisor"}]
