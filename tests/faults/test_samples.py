@@ -80,7 +80,7 @@ def reply(*_):
     return output
 
 
-def evaluate(folder, names, policy, services):
+def evaluate(folder, names, policy, services, **options):
     (folder / "policy.yaml").write_text(json.dumps(policy))
     (folder / "compose.yaml").write_text(json.dumps({"services": services}))
     samples = [Sample(name, id=name) for name in names]
@@ -88,7 +88,8 @@ def evaluate(folder, names, policy, services):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCKADE_POLICY", str(folder / "policy.yaml"))
         model = get_model("mockllm/model", custom_outputs=reply)
-        return eval(task, model, log_dir=str(folder), display="none", retry_on_error=1, fail_on_error=False)[0]
+        options |= {"display": "none", "retry_on_error": 1, "fail_on_error": False}
+        return eval(task, model, log_dir=str(folder), **options)[0]
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +115,14 @@ def test_a_zero_that_a_fault_gave_is_withdrawn(log):
     assert "init was killed" in late.error.message
     assert math.isnan(late.scores["answer"].value) and late.scores["answer"].metadata == {"value_before_fault": 0}
     assert log.results.scores[0].metrics["accuracy"].value == 1 / 3
+
+
+def test_it_is_also_withdrawn_where_inspect_skips_the_providers_clean_up(home, tmp_path, monkeypatch):
+    monkeypatch.setitem(tries, "late", tries["late"])
+    policy = {"isolation": "container", "keep": {"disks": "never"}}
+    [late] = evaluate(tmp_path, ["late"], policy, SERVICES, sandbox_cleanup=False).samples
+    assert math.isnan(late.scores["answer"].value)
+    assert any("A fault in Stockade" in event.message.message for event in late.events if event.event == "logger")
 
 
 def test_the_verdict_keeps_what_was_done_before_a_retry_and_shows_a_service_that_ended(log, tmp_path, capsys):

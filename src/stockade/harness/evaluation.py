@@ -110,6 +110,7 @@ async def _close_kept_cell() -> None:
     if guard and evaluation.keeps_disks:
         for cell in [cell for cell, (held, _) in evaluation.cells.items() if held is guard]:
             await close_cell(cell, guard)
+            guard.raise_unreported_fault()  # from here, Inspect only logs it in the sample
 
 
 async def begin_task(config: SandboxEnvironmentConfigType | None) -> None:
