@@ -42,7 +42,9 @@ KINDS = {
     "run.start": Kind("chain", "run uid policy policy_digest conditions versions", False),
     "run.end": Kind("chain", "cells failure", False),
     "cell.start": Kind("chain", "task sample epoch isolation facts", False),
-    "cell.end": Kind("chain", "outcome stop signals counts used dropped gaps limited_by teardown exposure", False),
+    "cell.end": Kind(
+        "chain", "outcome stop died died_by signals counts used dropped gaps limited_by teardown exposure", False
+    ),
     "cell.kept": Kind("persistence", "kept services uid whole disk_bytes expires reason"),  # its disk, or why not
     "cell.queued": Kind("speed", "limit", False),
     "service.restart": Kind("chain", "service status"),
