@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import select
 import shlex
 import signal
 import time
@@ -14,6 +15,7 @@ _MOUNT = Path("/sys/fs/cgroup")
 _V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
 _V2_CONTROLLERS = ("memory", "pids", "cpu")
 _CPU_PERIOD_US = 100_000
+_EXIT_PATIENCE_S = 0.1  # before the group is killed again
 
 
 @functools.cache
@@ -103,6 +105,7 @@ class Cgroup:
         deadline = time.monotonic() + timeout_s
         while True:
             self.kill()
+            _await_exits(self.pids())
             try:
                 for root in self.existing():
                     for directory in reversed(_subtree(root)):
@@ -112,7 +115,7 @@ class Cgroup:
             except OSError as error:
                 if error.errno != errno.EBUSY or time.monotonic() > deadline:
                     raise
-            time.sleep(0.003)
+            time.sleep(0.003)  # one was forked meanwhile, or its last thread is still leaving
 
     def existing(self) -> list[Path]:
         roots = [_MOUNT] if version() == 2 else [root for root in _MOUNT.iterdir() if not root.is_symlink()]
@@ -152,6 +155,16 @@ class Cgroup:
 
     def _counter(self, controller: str, file: str, key: str | None = None) -> int:
         return _counter(self.directory(controller) / file, key)
+
+
+def _await_exits(pids: set[int]) -> None:
+    deadline = time.monotonic() + _EXIT_PATIENCE_S
+    for pid in pids:
+        with contextlib.suppress(OSError), open(os.pidfd_open(pid), "rb", buffering=0) as process:
+            exit_of = select.poll()
+            exit_of.register(process, select.POLLIN)
+            if not exit_of.poll(max(0, deadline - time.monotonic()) * 1000):
+                return
 
 
 def _counter(file: Path, key: str | None) -> int:
