@@ -51,7 +51,10 @@ CROWD, MOST_IDLE_MB, MOST_GROWTH = 64, 100, 1.25
 
 def give_docker_the_image():
     [disk] = Store(Home.from_environment()).resolve(DEFAULT_IMAGE).disks
-    script = 'mount -o ro "$0" /mnt && tar -C /mnt -c . | docker import - "$1"'
+    made_from = ["docker", "image", "inspect", "--format", "{{.Comment}}", DEFAULT_IMAGE]
+    if subprocess.run(made_from, capture_output=True, text=True).stdout.strip() == str(disk):
+        return
+    script = 'mount -o ro "$0" /mnt && tar -C /mnt -c . | docker import --message "$0" - "$1"'
     subprocess.run(["unshare", "--mount", "sh", "-c", script, disk, DEFAULT_IMAGE], check=True, capture_output=True)
 
 
