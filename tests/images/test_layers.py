@@ -99,12 +99,12 @@ async def test_a_cell_and_its_volume_show_the_layers_merged(isolated, stored, ba
 @pytest.mark.slow
 @pytest.mark.timeout(3000)
 async def test_sixteen_services_have_a_hundred_layers_each(isolated, spare_home, base, tmp_path):
-    """In a microVM they share only their base. On the host, so many loop devices would stay in /dev for good."""
+    """Under `vm` they share only their base. On the host, so many loop devices would stay in /dev for good."""
     store, tree, services = Store(spare_home), installed_tools().tree, []
     with running_warden(spare_home):
         await import_image("base", oci_layout(tmp_path, [base], {}))
         for number in range(MAX_SERVICES):
-            name, mark = f"service-{number}", number if "microvm" in isolated else 0
+            name, mark = f"service-{number}", number if isolated["isolation"] == "vm" else 0
             if mark == number:
                 files = [{f"layers/{step}": b"%d\n" % mark, "top": b""} for step in range(98)]
                 middle = [small_layer(tree, spare_home.path, each) for each in files]
