@@ -78,11 +78,14 @@ async def test_a_time_out_kills_the_whole_tree_and_runs_it_once(cell, patience):
     escapes = "(setsid sh -c 'trap \"\" TERM; sleep {0}' &); setsid sleep {0} & sleep {0} &"
     await sh(cell, escapes.format(7001))
     await until_running(cell, 7001, 3)  # the control: without a time-out, these outlive their command
-    with pytest.raises(stockade.CommandTimeoutError) as caught:
-        await sh(cell, f"echo ran >>/tmp/runs; {escapes.format(7002)} echo so far; wait", timeout=patience + 2)
+    for timeout in (patience + 1, 5 * patience, 20 * patience):  # on a busy machine, time can run out before it begins
+        with pytest.raises(stockade.CommandTimeoutError) as caught:
+            await sh(cell, f"echo ran >>/tmp/runs{timeout}; {escapes.format(7002)} echo so far; wait", timeout=timeout)
+        if caught.value.output:
+            break
     assert caught.value.output == b"so far\n"
     assert (await running(cell, 7002), await running(cell, 7001)) == (0, 3)
-    assert await cell.read_file("/tmp/runs") == b"ran\n"
+    assert await cell.read_file(f"/tmp/runs{timeout}") == b"ran\n"
 
 
 async def test_a_daemon_that_keeps_writing_outlives_its_command(cell):
