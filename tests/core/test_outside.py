@@ -91,7 +91,11 @@ async def test_a_budget_stop_holds_when_init_only_says_that_it_killed(home, runt
     policy = policy_for(runtime, budgets={"commands": 1})
     main = ("sh", "-c", "setsid sleep 7011 & wait")
     async with stockade.open_run(policy) as run, run._cell(lone_service(idle=False, command=main)) as cell:
-        await output(cell, "setsid sleep 7012 >&- 2>&- &" + (" prlimit --pid 1 --nofile=6:6" if hindered else ""))
+        await output(
+            cell,
+            "setsid sleep 7012 >&- 2>&- &"
+            + (" prlimit --pid $(pgrep -o stockade-init) --nofile=6:6" if hindered else ""),
+        )
         with pytest.raises(stockade.CellStoppedError):
             await cell.exec(["true"])
         await ask(ReportSample(cell=cell.id, scoring=True))

@@ -65,16 +65,16 @@ async def test_a_program_that_died_with_its_stub_is_a_fault_though_one_that_was_
 @pytest.mark.parametrize(
     ("isolation", "script"),
     [
-        ("gvisor", "kill -KILL 1"),
+        ("gvisor", "pkill sleep"),
         ("container", "kill -KILL -1"),
         pytest.param("container", "prlimit --pid 1 --cpu=0:0", marks=slow),
         pytest.param("gvisor", "kill -KILL -1", marks=slow),
         pytest.param("gvisor", "prlimit --pid 1 --cpu=0:0", marks=slow),
-        pytest.param("gvisor", "python3 -c 'b\"x\" * (600 << 20)'; kill -KILL 1", marks=slow),
+        pytest.param("gvisor", "python3 -c 'b\"x\" * (600 << 20)'; pkill sleep", marks=slow),
     ],
 )
 async def test_what_a_workload_does_to_its_own_service_is_never_a_fault(home, isolation, script):
-    spec = lone_service(idle=False, command=("sleep", "600"))
+    spec = lone_service(idle=False, init=True, command=("sh", "-c", "sleep 600; exit 2"))  # as a Go panic does
     policy = {"isolation": isolation, "budgets": {"memory": "200MiB"}}
     async with stockade.open_run(policy) as run, run._cell(spec) as cell:
         with pytest.raises(stockade.CellDiedError) as caught, anyio.fail_after(120):

@@ -181,7 +181,9 @@ class CellConfig:
                 f"Service `{service.name}` has a NUL character in its command or environment.", "Remove it."
             )
         return (
-            process | {"arguments": arguments} | service.model_dump(include={"restart", "max_restarts", "stdin_open"})
+            process
+            | {"arguments": arguments}
+            | service.model_dump(include={"init", "restart", "max_restarts", "stdin_open"})
         )
 
 

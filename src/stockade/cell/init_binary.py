@@ -1,4 +1,4 @@
-"""The static program that is PID 1 of every service."""
+"""The static program that starts every service and runs its commands."""
 
 import functools
 from pathlib import Path

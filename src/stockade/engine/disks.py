@@ -128,11 +128,23 @@ def has_own_tmp(root: Path) -> bool:
     return False
 
 
+def occupy_tmp(root: Path, id_base: int) -> None:
+    """gVisor would cover an empty /tmp with a file system in memory. Init removes this file as it starts."""
+
+    def occupy() -> None:
+        with contextlib.suppress(OSError), open("/tmp/.stockade-placeholder", "xb") as file:
+            os.fchown(file.fileno(), id_base, id_base)
+
+    linux.chrooted(root, occupy)
+
+
 def make_workspace(init: str) -> Path:
     """Returns a copy of init that no other cell shares."""
     program = Path(init).read_bytes()
     linux.mount("tmpfs", WORKSPACE.parent, "tmpfs", linux.MS_NODEV, "mode=755,size=64m")
     WORKSPACE.mkdir()
-    (WORKSPACE / "init").write_bytes(program)
-    (WORKSPACE / "init").chmod(0o555)
-    return WORKSPACE / "init"
+    copy = WORKSPACE / "program/init"
+    copy.parent.mkdir()
+    copy.write_bytes(program)
+    copy.chmod(0o555)
+    return copy

@@ -1,6 +1,5 @@
 """The engine's operations. It runs until its channel closes."""
 
-import functools
 import gc
 import json
 import os
@@ -10,9 +9,9 @@ from pathlib import Path
 
 from stockade.engine import bundle, capabilities, disks, kept, linux, network, runtimes, senders, walls
 from stockade.engine.cgroups import Cgroup
+from stockade.engine.container import Container
 from stockade.engine.framing import Message
-from stockade.engine.process_table import ProcessTable, list_in_gvisor, list_in_kernel
-from stockade.engine.runtime_processes import RuntimeProcesses
+from stockade.engine.launcher import Launcher
 from stockade.engine.sensors import Sensors
 from stockade.engine.service import Service
 from stockade.engine.streams import Channel, EngineError, Stream
@@ -105,8 +104,7 @@ class Engine:
         owner = service["network_of"]
         users, net = self._namespaces[owner] if owner else runtimes.new_namespaces(self._init, id_base)
         self._namespaces[name] = users, net
-        granted = capabilities.of_service(service)
-        is_router = runtime == "runc" and "NET_ADMIN" in granted
+        is_router = runtime == "runc" and "NET_ADMIN" in capabilities.of_service(service)
         await_links = linux.in_background(lambda: None if owner else self._link(net, service["links"], is_router))
         earlier = self._kept.layer(directory, id_base) if self._kept else None
         root = self._disks.mount_root(directory, service["layers"], users, id_base, earlier)
@@ -131,34 +129,13 @@ class Engine:
         }
         configuration = bundle.configuration(service, directory, mounts, paths, id_base, cgroup.path)
         (directory / "config.json").write_text(json.dumps(configuration))
-
-        control, far = socket.socketpair()
-        command = self._layout["runtimes"][runtime]
-        with far:
-            if runtime == "runc":
-                linux.in_background(self._sensors.study_kernel)
-                if service["sysctls"]:  # they may name a link, or undo what is set with the links
-                    await_links()
-                pid = runtimes.start_runc(command, directory, far)
-                table = ProcessTable(functools.partial(list_in_kernel, pid))
-                await_links()
-            else:
-                await_links()  # gVisor copies them as it starts
-                flags = [f"--network={'sandbox' if service['links'] else 'none'}"]
-                flags += ["--net-raw", "--allow-packet-socket-write"] if "NET_RAW" in granted else []
-                if not any(sources.values()):  # nobody else can change its /tmp, so gVisor may cache it
-                    flags.append("--file-access-mounts=exclusive")
-                flags += self._sensors.runsc_flags(name, directory)
-                pid = runtimes.start_runsc([*command, *flags], directory, far, cgroup)
-                table = ProcessTable(functools.partial(list_in_gvisor, runtimes.ps_argv(command, directory)))
-        if control.recv(1) != b"R":
-            raise EngineError(f"its init did not start: {runtimes.complaint(directory)}")
+        program = runtimes.Runtime(runtime, self._layout["runtimes"][runtime], directory, cgroup)
+        shares_files = any(sources.values())
+        launcher = Launcher(service, program, cgroup, self._sensors, root, id_base, net, shares_files, await_links)
+        container = launcher.start()
         self._await_stamps()
-        self._sensors.attach(name, pid, root)
-        processes = RuntimeProcesses(runtime, pid, cgroup, granted)
-        self._services[name] = Service(name, control, cgroup, table, self._grace_s, self._channel.announce, processes)
-        if service["main"]:
-            self._services[name].start_main(service["main"])
+        self._services[name] = Service(name, container, cgroup, self._grace_s, self._channel.announce)
+        self._services[name].begin(service["main"], launcher)
 
     def _link(self, namespace: int, links: list[Message], is_router: bool) -> None:
         self._await_hub()
@@ -167,11 +144,11 @@ class Engine:
     def _mounts(
         self, service: Message, directory: Path, users: int | None
     ) -> tuple[list[Message], dict[str, Path | None]]:
-        mounts = [bundle.bind(self._init, bundle.INIT, read_only=True)]
+        # The whole folder, since a mount point cannot be renamed: init may be started again, with rights of its own.
+        mounts = [bundle.bind(self._init.parent, os.path.dirname(bundle.INIT), read_only=True)]
         sources: dict[str, Path | None] = {}
-        if service["runtime"] == "runsc" and disks.has_own_tmp(directory / "root"):
-            # Otherwise gVisor keeps an empty /tmp in memory, outside the disk budget and out of the sensors' sight.
-            mounts.append(bundle.bind(directory / "root/tmp", "/tmp", service["read_only"]))
+        if service["runtime"] == "runsc" and service["read_only"] and disks.has_own_tmp(directory / "root"):
+            mounts.append(bundle.bind(directory / "root/tmp", "/tmp", read_only=True))  # or gVisor would add its own
         for index, mount in enumerate(sorted(service["mounts"], key=lambda mount: mount["target"].count("/"))):
             target = mount["target"]
             mounts = [each for each in mounts if each["destination"] != target]
@@ -194,9 +171,10 @@ class Engine:
         control, far = socket.socketpair()
         with far:
             init = subprocess.Popen(cgroup.enter([str(self._init)]), stdin=far.fileno(), start_new_session=True)
-        control.recv(1)
-        table = ProcessTable(functools.partial(list_in_kernel, init.pid))
-        self._services[GUEST] = Service(GUEST, control, cgroup, table, self._grace_s, self._channel.announce)
+        self._guest_init = init  # were it collected, Python would reap it
+        container = Container(control, init.pid, None, None)
+        self._services[GUEST] = Service(GUEST, container, cgroup, self._grace_s, self._channel.announce)
+        self._services[GUEST].begin(None, None)
 
 
 def _host_threads(processes: int, runtime: str, sandboxes: int) -> int:

@@ -43,8 +43,8 @@ def tune(*, forwarding: bool) -> None:
 def address_link(link: str, addresses: Iterable[str], routers: Iterable[str] = ()) -> list[str]:
     """Commands that bring a link up with these addresses, and send whatever has no other route to these routers."""
     commands = [f"link set {link} up"]
-    commands += [f"address add {each} dev {link}{' nodad' if ':' in each else ''}" for each in _usable(addresses)]
-    return commands + [f"route add {_everywhere(each)} via {each} dev {link}" for each in _usable(routers)]
+    commands += [f"address replace {each} dev {link}{' nodad' if ':' in each else ''}" for each in _usable(addresses)]
+    return commands + [f"route replace {_everywhere(each)} via {each} dev {link}" for each in _usable(routers)]
 
 
 def with_prefixes(addresses: tuple[str, str]) -> list[str]:
@@ -84,10 +84,19 @@ def attach(namespace: int, links: list[Message], *, forwarding: bool) -> None:
         peer = f"peer name eth{index} netns {_path(namespace)}"
         outside.append(f"link add {link['port']} up master {link['bridge']} type veth {peer}")
         inside.append(f"link set eth{index} addrgenmode none" if HAS_IPV6 else "")
-        inside += address_link(f"eth{index}", link["addresses"], () if index else link["routers"])
     if outside:
         ip(outside, lend=[namespace])
-    ip(inside, namespace=namespace)
+    ip(inside + _addressed(links), namespace=namespace)
+
+
+def address_again(namespace: int, links: list[Message]) -> None:
+    """gVisor takes the links' addresses for its own stack, and does not give them back."""
+    ip(_addressed(links), namespace=namespace)
+
+
+def _addressed(links: list[Message]) -> list[str]:
+    each = (address_link(f"eth{n}", link["addresses"], () if n else link["routers"]) for n, link in enumerate(links))
+    return [command for commands in each for command in commands]
 
 
 def _path(descriptor: int) -> str:

@@ -4,7 +4,7 @@ import binascii
 import threading
 from collections.abc import Callable
 
-from stockade.engine.framing import Kind, Message
+from stockade.engine.framing import Message
 
 KEPT_BYTES = 256 << 10
 _NOTE_BYTES = 128 << 10  # in base64 this still fits in a frame
@@ -19,7 +19,19 @@ class Output:
         self._batching = False
         self._changing, self._sending = threading.Lock(), threading.Lock()
 
-    def add(self, kind: Kind, payload: bytes) -> None:
+    def follow(self, pipe: int) -> threading.Thread:
+        """The thread ends, and closes the pipe, once every writer has gone."""
+
+        def read() -> None:
+            with open(pipe, "rb", buffering=0) as file:
+                while payload := file.read(_NOTE_BYTES):
+                    self._add(payload)
+
+        thread = threading.Thread(target=read, daemon=True)
+        thread.start()
+        return thread
+
+    def _add(self, payload: bytes) -> None:
         with self._changing:
             self._kept += payload
             del self._kept[:-KEPT_BYTES]

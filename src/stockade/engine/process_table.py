@@ -10,22 +10,23 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-# Each process and its parent, by the pids that the service sees, with init as 1.
+# Each process and its parent, by the pids that the service sees.
 Parents = list[tuple[int, int]]
-INIT = 1
 
 
-def list_in_kernel(init: int) -> Parents:
-    """`init` is its pid as the engine sees it."""
+def list_in_kernel(roots: Sequence[int]) -> Parents:
+    """`roots` are the processes that the runtime started, as the engine sees them. The first is the service's first."""
+    first = roots[0]
     parents, inner = [], {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             status = dict(line.split(b":", 1) for line in Path(f"/proc/{pid}/status").read_bytes().split(b"\n")[:-1])
             parents.append((pid, int(status[b"PPid"])))
             inner[pid] = status[b"NSpid"].split()
-    if init not in inner:
+    if first not in inner:
         return []
-    ours = {pid: int(inner[pid][len(inner[init]) - 1]) for pid in descendants(parents, init)} | {init: INIT}
+    members = {pid for root in roots if root in inner for pid in (root, *descendants(parents, root))}
+    ours = {pid: int(inner[pid][len(inner[first]) - 1]) for pid in members}
     return [(ours[pid], ours.get(parent, 0)) for pid, parent in parents if pid in ours]
 
 
@@ -35,13 +36,13 @@ def list_in_gvisor(argv: Sequence[str]) -> Parents:
     return [(int(pid), int(parent)) for pid, parent in re.findall(rb"^\d+ +(\d+) +(\d+) ", table, re.MULTILINE)]
 
 
-def descendants(parents: Parents, root: int, spared: int | None = None) -> set[int]:
+def descendants(parents: Parents, root: int) -> set[int]:
     children = collections.defaultdict(list)
     for pid, parent in parents:
         children[parent].append(pid)
     found, waiting = set(), [root]
     while waiting:
-        more = set(children.pop(waiting.pop(), ())) - {spared or root}
+        more = set(children.pop(waiting.pop(), ())) - {root}
         found |= more
         waiting += more
     return found
@@ -55,11 +56,11 @@ class ProcessTable:
         self._parents: Parents = []
         self._read_at = 0.0
 
-    def is_childless(self, root: int | None, spared: int | None = None) -> bool:
-        """Whether `root` still lives, and nothing descends from it except through `spared`."""
+    def is_childless(self, root: int | None) -> bool:
+        """Whether `root` still lives, and nothing descends from it."""
         asked_at = time.monotonic()
         with self._reading:
             if self._read_at <= asked_at:
                 self._read_at, self._parents = time.monotonic(), self._read()
             parents = self._parents
-        return any(pid == root and not descendants(parents, pid, spared) for pid, _ in parents)
+        return any(pid == root and not descendants(parents, pid) for pid, _ in parents)

@@ -3,14 +3,15 @@
 import contextlib
 import os
 import resource
+import select
 import signal
 from pathlib import Path
 from typing import NamedTuple
 
 from stockade.engine.cgroups import Cgroup
+from stockade.engine.runtimes import Runtime
 
 _PF_EXITING = 0x4
-_GO_PANIC = 2  # init never exits with this, and gVisor otherwise passes init's status on
 
 
 class _State(NamedTuple):
@@ -21,44 +22,50 @@ class _State(NamedTuple):
 
 
 class RuntimeProcesses:
-    """What a runtime leaves running: gVisor's sandbox and gofer, or the container's init under runc.
+    """What a runtime leaves running: gVisor's sandbox and gofer, or the container's PID 1 under runc.
 
-    The engine adopts them and never reaps them, so their ids stay theirs and their statuses stay readable.
+    The engine adopts them and reaps them only for a restart, so their ids stay theirs and their statuses stay readable.
     """
 
-    def __init__(self, runtime: str, pid: int, cgroup: Cgroup, capabilities: frozenset[str]) -> None:
+    def __init__(self, runtime: Runtime, pid: int, cgroup: Cgroup, shares_pids: bool) -> None:
         self._runtime, self._pid, self._cgroup = runtime, pid, cgroup
         self._names: dict[int, str] = {}
-        if runtime == "runsc":
+        if runtime.name == "runsc":
             adopted = (each for each in cgroup.pids() if (state := _state(each)) and state.parent == os.getpid())
             self._names = {pid: "sandbox"} | {each: "gofer" for each in adopted if each != pid}
-        elif "SYS_PTRACE" not in capabilities:  # with which the workload can do anything to init
+        elif not shares_pids:  # only a namespace's PID 1 is safe from signals
             self._names = {pid: "init"}
+        self.pids = tuple(self._names)
 
-    def watch(self) -> list[int]:
-        """A descriptor for each of gVisor's first processes, readable once it ends. The caller closes them.
+    def await_an_end(self) -> None:
+        """Returns once one of gVisor's first processes ends, and at once under runc.
 
-        Among them are the stubs that run init. If one is killed, gVisor later ends just as if the workload had done it.
+        Among them are the stubs that run init and the main process. If one is killed, gVisor later ends just as if the
+        workload had done it.
         """
-        descriptors = []
-        for pid in self._cgroup.pids() if self._runtime == "runsc" else ():
-            with contextlib.suppress(ProcessLookupError):
-                descriptors.append(os.pidfd_open(pid))
-        return descriptors
+        for timeout_ms in (1000, None) if self._runtime.name == "runsc" else ():  # the main process is still starting
+            with contextlib.ExitStack() as stack:
+                poll = select.poll()
+                for pid in {self._pid, *self._cgroup.pids()}:
+                    with contextlib.suppress(ProcessLookupError):
+                        stack.callback(os.close, descriptor := os.pidfd_open(pid))
+                        poll.register(descriptor, select.POLLIN)
+                if poll.poll(timeout_ms):
+                    return
 
     def fault(self) -> str | None:
         """What befell them that no workload can do. Ask before killing the service."""
         # These budgets bind the runtime too, and it is the workload that spends them.
-        if self._cgroup.oom_kills() or (self._runtime == "runsc" and self._cgroup.refused_forks()):
+        if self._cgroup.oom_kills() or (self._runtime.name == "runsc" and self._cgroup.refused_forks()):
             return None
         for pid, name in self._names.items():
             if not (state := _state(pid)):
                 continue
             if state.is_stopped:
                 return f"its {name} was suspended"
-            if state.status and (how := _unnatural_end(name, pid, state.status)):
+            if state.status and (how := _unnatural_end(name, pid, state.status, self._runtime)):
                 return f"its {name} {how}"
-        return "one of its sandbox's stubs was killed" if self._runtime == "runsc" and self._lost_a_stub() else None
+        return "one of its sandbox's stubs was killed" if self._runtime.name == "runsc" and self._lost_a_stub() else None
 
     def _lost_a_stub(self) -> bool:
         """A stub runs a process of the workload, which dies with it. gVisor reuses stubs, and ends no sound one."""
@@ -70,15 +77,15 @@ class RuntimeProcesses:
         return bool(sandbox and not sandbox.is_exiting and not sandbox.status)
 
 
-def _unnatural_end(name: str, pid: int, status: int) -> str | None:
+def _unnatural_end(name: str, pid: int, status: int, runtime: Runtime) -> str | None:
     if name == "init":
-        # The workload can make init exit or crash. It can send no SIGKILL, but a limit on init's CPU time would.
+        # The workload can make PID 1 exit or crash. It can send no SIGKILL, but a limit on its CPU time would.
         limits = (resource.prlimit(pid, each)[1] for each in (resource.RLIMIT_CPU, resource.RLIMIT_RTTIME))
         is_from_outside = status == signal.SIGKILL and set(limits) == {resource.RLIM_INFINITY}
         return f"was killed by signal {status}" if is_from_outside else None
     if os.WIFSIGNALED(status):
         return f"was killed by signal {os.WTERMSIG(status)}"
-    if name == "gofer" or os.WEXITSTATUS(status) == _GO_PANIC:
+    if name == "gofer" or runtime.has_panicked():  # otherwise the sandbox passes on its PID 1's status
         return f"crashed with status {os.WEXITSTATUS(status)}"
     return None
 

@@ -1,18 +1,18 @@
-"""Starts a service's init under runc or runsc. Commands then go through that init."""
+"""Calls runc and runsc."""
 
+import json
 import os
+import shutil
 import socket
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from stockade.engine import linux
 from stockade.engine.bundle import CONTAINER_IDS
 from stockade.engine.cgroups import Cgroup
-from stockade.engine.disks import WORKSPACE
 from stockade.engine.streams import EngineError
-
-_STATE = f"--root={WORKSPACE}/state"
 
 
 def new_namespaces(init: Path, id_base: int, inner_base: int = 0) -> tuple[int | None, int]:
@@ -36,31 +36,65 @@ def namespace_file(namespace: int, path: Path) -> str:
     return str(path)
 
 
-def start_runc(command: Sequence[str], directory: Path, control: socket.socket) -> int:
-    return _run([*command, *_arguments(directory)], directory, control)
+class Runtime:
+    """One of them, for the service whose bundle is `directory`."""
 
+    def __init__(self, name: str, command: Sequence[str], directory: Path, cgroup: Cgroup) -> None:
+        self.name, self._directory, self._cgroup = name, directory, cgroup
+        self._command = [
+            *command,
+            f"--root={directory}/state",
+        ]
+        if name == "runsc":
+            self._command += ["--ignore-cgroups", f"--panic-log={directory}/panic"]
 
-def start_runsc(command: Sequence[str], directory: Path, control: socket.socket, cgroup: Cgroup) -> int:
-    return _run(cgroup.enter([*command, "--ignore-cgroups", *_arguments(directory)]), directory, control)
+    def run(self, flags: Sequence[str], control: socket.socket) -> int:
+        """Start the container. Returns the process that lasts as long as it does: its PID 1, or gVisor's sandbox."""
+        directory = self._directory
+        shutil.rmtree(directory / "state", ignore_errors=True)  # `delete` would remove the cgroup too
+        argv = [*self._command, *flags, "run", "--detach", f"--bundle={directory}", f"--pid-file={directory}/pid"]
+        self._call(self._cgroup.enter(argv) if self.name == "runsc" else argv, control)
+        return int((directory / "pid").read_text())
 
+    def run_init_again(self, control: socket.socket, timeout_s: float) -> int:
+        """In the running container. Returns its pid: as the engine sees it under runc, and inside under gVisor."""
+        process, pid = self._directory / "process.json", self._directory / "later-pid"
+        process.write_text(
+            json.dumps(json.loads((self._directory / "config.json").read_text())["process"] | {"cwd": "/"})
+        )
+        pid.unlink(missing_ok=True)
+        argv = [*self._command, "exec", f"--process={process}"]
+        if self.name == "runc":
+            self._call([*argv, "--detach", f"--pid-file={pid}"], control)
+            return int(pid.read_text())
+        # With `--detach`, a second runsc would stay for as long as init does. Init does not need it.
+        deadline = time.monotonic() + timeout_s
+        with self._spawn([*argv, f"--internal-pid-file={pid}"], control) as waiter:
+            try:
+                while waiter.poll() is None and time.monotonic() < deadline:
+                    if pid.exists() and (text := pid.read_text()):
+                        return int(text)
+                    time.sleep(0.005)
+            finally:
+                waiter.kill()
+        raise EngineError(f"its runtime failed: {self.complaint()}")
 
-def ps_argv(command: Sequence[str], directory: Path) -> list[str]:
-    return [*command, _STATE, "ps", directory.name]
+    def ps_argv(self) -> list[str]:
+        return [*self._command, "ps", self._directory.name]
 
+    def has_panicked(self) -> bool:
+        """Whether gVisor's sandbox wrote the stacks with which a Go program dies."""
+        return b"goroutine " in (self._directory / "panic").read_bytes()
 
-def complaint(directory: Path) -> str:
-    with (directory / "log").open("rb") as log:
-        return log.read(1500).decode(errors="replace").strip()
+    def complaint(self) -> str:
+        with (self._directory / "log").open("rb") as log:
+            return log.read(1500).decode(errors="replace").strip()
 
+    def _call(self, argv: Sequence[str], control: socket.socket) -> None:
+        if status := self._spawn(argv, control).wait():
+            raise EngineError(f"its runtime failed: {self.complaint() or f'status {status}'}")
 
-def _arguments(directory: Path) -> list[str]:
-    where = [f"--bundle={directory}", f"--pid-file={directory}/pid"]
-    return [_STATE, "run", "--detach", *where, directory.name]
-
-
-def _run(argv: Sequence[str], directory: Path, control: socket.socket) -> int:
-    with (directory / "log").open("ab") as log:
-        done = subprocess.run(argv, stdin=control.fileno(), stdout=log, stderr=log, start_new_session=True)
-    if done.returncode:
-        raise EngineError(f"its runtime failed: {complaint(directory) or f'status {done.returncode}'}")
-    return int((directory / "pid").read_text())
+    def _spawn(self, argv: Sequence[str], control: socket.socket) -> subprocess.Popen[bytes]:
+        with (self._directory / "log").open("ab") as log:
+            argv = [*argv, self._directory.name]
+            return subprocess.Popen(argv, stdin=control.fileno(), stdout=log, stderr=log, start_new_session=True)

@@ -3,58 +3,60 @@
 import contextlib
 import itertools
 import os
-import select
-import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
+from stockade.engine import bundle
 from stockade.engine.cgroups import Cgroup
+from stockade.engine.container import Container
 from stockade.engine.framing import Kind, Message, ProtocolError
+from stockade.engine.launcher import Launcher
 from stockade.engine.output import Output
-from stockade.engine.process_table import INIT, ProcessTable
-from stockade.engine.runtime_processes import RuntimeProcesses
 from stockade.engine.streams import EngineError, Stream
 from stockade.engine.worker import KILL_COMMANDS, MAIN, WORK, Worker, WorkerLostError, WorkerStuckError
 
 _LOG_TAIL_BYTES = 2000
-_RESTART_PAUSE_S = 0.5
+# A command waits for a restart, so the longest pause is well within the time that its kill may take.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 5.0
 _KILLED = 137
 _LOOKS_AT_A_KILL = 5
 
 
 class Service:
     def __init__(
-        self,
-        name: str,
-        control: socket.socket,
-        cgroup: Cgroup,
-        table: ProcessTable,
-        grace_s: float,
-        announce: Callable[[Message], None],
-        runtime: RuntimeProcesses | None = None,
+        self, name: str, container: Container, cgroup: Cgroup, grace_s: float, announce: Callable[[Message], None]
     ) -> None:
-        self._name, self._control, self._cgroup, self._grace_s = name, control, cgroup, grace_s
-        self._table, self._announce, self._runtime = table, announce, runtime
-        self._main: Worker | None = None
+        self._name, self._container, self._cgroup, self._grace_s = name, container, cgroup, grace_s
+        self._announce = announce
+        self._launcher: Launcher | None = None  # only where there is a main process
+        self._changing = threading.Condition()  # held to replace the container or its init
         self._general_kills = 0
         self._ending = threading.Lock()
         self._ended = threading.Event()
         self._end: Message = {}
         self.output = Output(name, announce)
+        self._output_reader: threading.Thread | None = None
         self._oom_kills = 0
-        threading.Thread(target=self._await_init, args=(runtime.watch() if runtime else [],), daemon=True).start()
+
+    def begin(self, main: Message | None, launcher: Launcher | None) -> None:
+        """Returns once the main process runs. When that ends for good, so does the service, as under Docker."""
+        if main:
+            self._launcher = launcher
+            self._start_main(main)
+        threading.Thread(target=self._live, args=(main,), daemon=True).start()
 
     def perform(self, operation: str, request: Message, stream: Stream) -> Message:
-        with contextlib.closing(Worker(self._control, WORK)) as worker:
+        container = self._serving()
+        with contextlib.closing(Worker(container.control, WORK)) as worker:
             stream.on_note = worker.resize
             worker.ask(operation, request)
             worker.feed(stream.input() if request.get("input") else None)
             if operation != "exec":
                 return self._answer(worker, stream.send, stream.cancel_event)
-            return self._await_command(worker, stream) | {"out_of_memory": self._newly_out_of_memory()}
+            return self._await_command(container, worker, stream) | {"out_of_memory": self._newly_out_of_memory()}
 
-    def _await_command(self, worker: Worker, stream: Stream) -> Message:
+    def _await_command(self, container: Container, worker: Worker, stream: Stream) -> Message:
         answer, general_kills = {}, self._general_kills
         try:
             answer = self._answer(worker, stream.send, stream.cancel_event)
@@ -64,20 +66,29 @@ class Service:
         finally:
             # `kill_commands` takes the workers too, and checks for itself.
             if worker.pid and worker.was_cancelled and "code" not in answer:
-                self._check_kill(lambda: self._general_kills > general_kills or self._table.is_childless(worker.pid))
+                self._check_kill(
+                    container, lambda: self._general_kills > general_kills or container.table.is_childless(worker.pid)
+                )
 
     def kill_commands(self) -> None:
         self._general_kills += 1
-        with contextlib.closing(Worker(self._control, KILL_COMMANDS)) as worker, contextlib.suppress(EngineError):
-            worker.feed(None)
-            self._answer(worker, lambda kind, payload: None)
         with contextlib.suppress(EngineError):  # the other services come next
-            self._check_kill(lambda: self._table.is_childless(INIT, spared=self._main.pid if self._main else None))
+            container = self._serving()
+            with (
+                contextlib.closing(Worker(container.control, KILL_COMMANDS)) as worker,
+                contextlib.suppress(EngineError),
+            ):
+                worker.feed(None)
+                self._answer(worker, lambda kind, payload: None)
+            # What descended from an init that was killed can no longer be told from the main process's own.
+            self._check_kill(
+                container, lambda: not container.has_lost_init and container.table.is_childless(container.init)
+            )
 
-    def _check_kill(self, is_complete: Callable[[], bool]) -> None:
+    def _check_kill(self, container: Container, is_complete: Callable[[], bool]) -> None:
         """Init can be hindered or taken over, so its word is not enough. Raises if the service has ended."""
-        for _ in range(_LOOKS_AT_A_KILL):  # a main process that is restarting has not given its pid yet
-            if not self._ended.is_set() and is_complete():
+        for _ in range(_LOOKS_AT_A_KILL):
+            if not self._ended.is_set() and (container.has_ended() or is_complete()):
                 return
             self._ended.wait(self._grace_s / 5 / _LOOKS_AT_A_KILL)
         self._finish("unkillable")
@@ -86,38 +97,85 @@ class Service:
     def report_any_end(self) -> None:
         """A command can fail of a fault a moment before the service is seen to end, and be the cell's last."""
         with self._ending:
-            fault = not self._ended.is_set() and self._fault()
+            fault = not self._ended.is_set() and self._container.fault()
         if fault:
             self._finish("died", fault=fault)
 
-    def start_main(self, request: Message) -> None:
-        """Returns once the main process runs. When that ends for good, so does the service, as under Docker."""
-        started = threading.Event()
-        threading.Thread(target=self._keep_main, args=(request, started), daemon=True).start()
-        started.wait()
+    def _watch(self, container: Container) -> None:
+        container.await_trouble()
+        self.report_any_end()
 
-    def _keep_main(self, request: Message, started: threading.Event) -> None:
-        try:
-            for restarts in itertools.count():
-                with contextlib.closing(Worker(self._control, MAIN)) as worker:
-                    self._main, worker.on_start = worker, started.set
-                    worker.ask("exec", request)
-                    worker.feed(self._endless_input() if request["stdin_open"] else None)
-                    code = self._answer(worker, self.output.add).get("code", _KILLED)
-                wanted = request["restart"] == "always" or (request["restart"] == "on-failure" and code)
-                if not wanted or restarts == request["max_restarts"]:
+    def _serving(self) -> Container:
+        """The container, once it has an init that takes requests. Raises if the service ends instead."""
+        with self._changing:
+            while not self._ended.is_set():
+                container = self._container
+                if not container.init_is_gone():
+                    return container
+                if self._launcher and not container.has_ended():
+                    with contextlib.suppress(EngineError):
+                        self._launcher.replace_init(container, self._grace_s)
+                        return container
+                # Most likely the container is ending, and `_live` is about to say what follows.
+                if not self._changing.wait(self._grace_s) and container is self._container:
+                    self._finish("died")
+        raise EngineError("the service has ended", ended=self._end)
+
+    def _start_main(self, main: Message) -> None:
+        source, feeder = os.pipe()
+        reader, output = os.pipe()
+        for pipe in (source, output):
+            os.fchmod(pipe, 0o666)  # so that any user can open /dev/stdout
+        self._output_reader = self.output.follow(reader)
+        with contextlib.closing(Worker(self._container.control, MAIN, (source, output))) as worker:
+            os.close(source)
+            os.close(output)
+            if main["stdin_open"]:
+                self._container.endless_input = feeder
+            else:
+                os.close(feeder)
+            reaper = [bundle.INIT, "reap"] if main["init"] else []
+            worker.ask("exec", main | {"arguments": [*reaper, *main["arguments"]]})
+            worker.feed(None)
+            try:
+                _, failure = worker.answer(lambda kind, payload: None, None, self._grace_s, self._cgroup.frozen)
+            except (WorkerLostError, ProtocolError):  # the exec closes the channel
+                self._container.init = worker.pid or self._container.init
+            else:
+                [(step, code)] = failure.items()
+                self._finish("main failed", step=step, errno=code)
+
+    def _live(self, main: Message | None) -> None:
+        for restarts in itertools.count():
+            threading.Thread(target=self._watch, args=(self._container,), daemon=True).start()
+            code = self._container.wait()
+            with self._changing:
+                if not main or self._container.fault():
+                    self._finish("died")
+                elif (
+                    main["restart"] not in ("always", "on-failure" if code else None)
+                    or restarts == main["max_restarts"]
+                ):
                     self._finish("exited", code=code)
-                    return
-                self._announce({"restarted": self._name, "code": code})
-                time.sleep(_RESTART_PAUSE_S)
-        except EngineError as error:
-            self._finish("main failed", **error.details)
-        finally:
-            started.set()
+                elif not self._ended.is_set():
+                    self._announce({"restarted": self._name, "code": code})
+                    self._restart(main, min(_FIRST_PAUSE_S * 2 ** min(restarts, 10), _LONGEST_PAUSE_S))
+                self._changing.notify_all()
+            if self._ended.is_set():
+                return
 
-    def _endless_input(self) -> Iterator[bytes]:
-        self._ended.wait()
-        yield b""
+    def _restart(self, main: Message, pause_s: float) -> None:
+        assert self._launcher
+        with self._ending:  # what this kills is no fault
+            self._kill()
+            self._container.forget_processes()
+        time.sleep(pause_s)
+        try:
+            self._container = self._launcher.start_after(self._container)
+        except (EngineError, OSError) as error:
+            self._finish("died", fault=f"it could not be restarted: {error}")
+        else:
+            self._start_main(main)
 
     def _answer(
         self, worker: Worker, output: Callable[[Kind, bytes], None], cancel_event: int | None = None
@@ -131,6 +189,7 @@ class Service:
         except WorkerLostError:
             # A dying service loses its workers a moment before its init.
             if not self._ended.wait(self._grace_s / 10):
+                self._serving()
                 raise EngineError(
                     "the worker was killed", step="lost", out_of_memory=self._newly_out_of_memory()
                 ) from None
@@ -140,21 +199,6 @@ class Service:
             [(step, code)] = answer.items()
             raise EngineError("the worker failed", step=step, errno=code)
         raise EngineError("the service has ended", ended=self._end)
-
-    def _fault(self) -> str | None:
-        return self._runtime.fault() if self._runtime else None
-
-    def _await_init(self, watched: list[int]) -> None:
-        poll = select.poll()
-        for descriptor in (self._control.fileno(), *watched):
-            poll.register(descriptor, select.POLLIN)
-        poll.poll()
-        for descriptor in watched:
-            os.close(descriptor)
-        self.report_any_end()
-        with contextlib.suppress(OSError):
-            self._control.recv(1)
-        self._finish("died")
 
     def _newly_out_of_memory(self) -> bool:
         before, self._oom_kills = self._oom_kills, self._cgroup.oom_kills()
@@ -168,15 +212,20 @@ class Service:
             self._end = {
                 "out_of_memory": self._cgroup.oom_kills() > 0 and (cause == "died" or details.get("code") == _KILLED),
                 "out_of_processes": self._cgroup.refused_forks() > 0,
-                "fault": self._fault(),
+                "fault": self._container.fault(),
                 **details,
                 "cause": cause,
-                "log": self.output.last(_LOG_TAIL_BYTES),
             }
-            deadline = time.monotonic() + self._grace_s
-            while self._cgroup.pids() and time.monotonic() < deadline:
-                self._cgroup.kill()
-                time.sleep(0.005)
+            self._kill()
+            self._end["log"] = self.output.last(_LOG_TAIL_BYTES)
             self.output.flush()
             self._announce({"ended": self._name, "how": self._end})
             self._ended.set()
+
+    def _kill(self) -> None:
+        deadline = time.monotonic() + self._grace_s
+        while self._cgroup.pids() and time.monotonic() < deadline:
+            self._cgroup.kill()
+            time.sleep(0.005)
+        if self._output_reader:
+            self._output_reader.join(self._grace_s / 10)

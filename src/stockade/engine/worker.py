@@ -6,7 +6,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from stockade.engine.framing import CHUNK_BYTES, HEADER, Kind, Message, ProtocolError, decode_header, encode, unpack
 
@@ -24,7 +24,8 @@ class WorkerStuckError(Exception):
 
 
 class Worker:
-    def __init__(self, control: socket.socket, role: bytes) -> None:
+    def __init__(self, control: socket.socket, role: bytes, streams: Sequence[int] = ()) -> None:
+        """`streams` are a main process's input and output, which no worker relays."""
         self._channel, far_channel = socket.socketpair()
         self._input, far_input = socket.socketpair()
         self._channel.settimeout(_SEND_TIMEOUT_S)
@@ -32,10 +33,9 @@ class Worker:
         self._received = bytearray()
         self.pid: int | None = None  # as it gives it, once its command runs
         self.was_cancelled = False
-        self.on_start: Callable[[], object] = lambda: None
         # If init has gone, the channel's far end closes here, and `answer` reports that.
         with far_channel, far_input, contextlib.suppress(OSError):
-            socket.send_fds(control, [role], [far_channel.fileno(), far_input.fileno()])
+            socket.send_fds(control, [role], [far_channel.fileno(), *(streams or [far_input.fileno()])])
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -108,7 +108,6 @@ class Worker:
                 return kind, _one_number(payload)
             if kind is Kind.NOTE:
                 self.pid = self.pid or _one_number(payload).get("worker")
-                self.on_start()
             elif kind in (Kind.DATA, Kind.STDERR) and payload:
                 output(kind, payload)
             else:

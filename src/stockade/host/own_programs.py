@@ -49,7 +49,7 @@ def is_tried(name: str, version: str) -> bool:
 def known_fault(name: str, version: str) -> str | None:
     if name == "runsc":
         dated = re.search(r"20\d{6}", version)
-        if not dated or dated[0] >= "20260801":
+        if not dated or dated[0] >= "20261203":
             return None
         if dated[0] < "20240101":
             return "starts no cell: its control server refuses a sandbox in a user namespace"

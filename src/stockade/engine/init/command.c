@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <time.h>
 
-enum { OUT, ERR, IN, SOURCE, CONTROL, CHILD, WATCHED };
+enum { SOURCE = IN + 1, CONTROL, CHILD, WATCHED };
 enum { PIPE_BYTES = 1 << 20, STRAGGLER_MS = 1000 };
 
 static const char *volatile failed_step;
@@ -41,8 +41,8 @@ static void open_terminal(const struct account *account, const struct request *r
   theirs[OUT] = theirs[ERR] = theirs[IN] = slave;
 }
 
-/* Runs in the vfork child, which shares our memory: that is how a failure gets back. */
-static const char *become_command(struct request *request, const struct account *account, const int theirs[3]) {
+/* Returns only on failure, with the step that failed. */
+const char *become_command(struct request *request, const struct account *account, const int theirs[3]) {
   sigset_t none;
   sigemptyset(&none);
   setsid();
@@ -59,13 +59,18 @@ static const char *become_command(struct request *request, const struct account 
   return "program";
 }
 
-static pid_t start(struct request *request, const struct account *account, const int theirs[3]) {
+void set_environment(struct request *request, const struct account *account) {
   environ = request->environment;
   if (!getenv("HOME")) {
     char **spare = environ;
     while (*spare) spare++;
     if (asprintf(spare, "HOME=%s", account->home) < 0) fail("start", ENOMEM);
   }
+}
+
+static pid_t start(struct request *request, const struct account *account, const int theirs[3]) {
+  set_environment(request, account);
+  /* The child shares our memory, which is how a failure gets back. */
   pid_t child = vfork();
   if (child == 0) {
     failed_step = become_command(request, account, theirs);
@@ -155,7 +160,7 @@ static void await_hang_up(void) {
   }
 }
 
-void run_command(struct request *request, const struct account *account, int is_main) {
+void run_command(struct request *request, const struct account *account) {
   int ours[3], theirs[3], code = -1, killed = 0;
   sigset_t child_ended;
   sigemptyset(&child_ended);
@@ -179,7 +184,7 @@ void run_command(struct request *request, const struct account *account, int is_
     if (poll(watched, WATCHED, -1) < 0) continue;
     if (watched[CONTROL].revents && kill_wanted(watched[OUT].fd)) {
       kill(-child, SIGSTOP);
-      kill_descendants(0);
+      kill_descendants();
       killed = 1;
       break;
     }
@@ -188,8 +193,6 @@ void run_command(struct request *request, const struct account *account, int is_
     if (watched[SOURCE].revents || watched[IN].revents) relay_input(watched);
     if (watched[CHILD].revents) code = reap(signals, child);
   }
-  /* A service's main process takes its children with it, or they would hold its ports when it restarts. */
-  if (is_main && !killed) kill_descendants(0);
   stop_watching(&watched[IN]);
   watched[SOURCE].fd = watched[CHILD].fd = -1;
   await_stragglers(watched);

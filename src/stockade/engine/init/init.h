@@ -1,5 +1,6 @@
-/* PID 1 of every service. It reaps orphans, and forks a worker for each command and each file transfer, so that none of
- * them depends on a program in the image. It runs inside the container, so the engine believes nothing that it says. */
+/* The first program of every service. It forks a worker for each command and each file transfer, so that none of them
+ * depends on a program in the image. Where the service has a main process, that takes PID 1 over, and init carries on as
+ * its child. It runs inside the container, so the engine believes nothing that it says. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -20,6 +21,9 @@ enum { HEADER = 9, CHUNK = 1 << 17, MAX_GROUPS = 256 };
 
 /* A worker's descriptors: frames travel on one, and raw input on the other, so that input never delays a kill. */
 enum { CHANNEL = 0, INPUT = 1 };
+
+/* A command's streams. */
+enum { OUT, ERR, IN };
 
 struct account {
   uid_t uid;
@@ -51,10 +55,16 @@ void find_account(char *user, struct account *account);
 int assume(const struct account *account, int for_good);
 
 /* tree.c */
-void kill_descendants(pid_t spared);
+void kill_descendants(void);
+
+/* main_process.c */
+void become_main(const int descriptors[3]);
+int run_under_reaper(char **arguments);
 
 /* command.c, files.c, connect.c */
-void run_command(struct request *request, const struct account *account, int is_main);
+void set_environment(struct request *request, const struct account *account);
+const char *become_command(struct request *request, const struct account *account, const int streams[3]);
+void run_command(struct request *request, const struct account *account);
 void read_file(const struct request *request);
 void write_file(const struct request *request);
 void relay_connection(const struct request *request);

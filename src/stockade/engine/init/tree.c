@@ -40,7 +40,7 @@ static int by_pid(const void *left, const void *right) {
 }
 
 /* Returns how many descendants there are, and counts in `running` those that could still fork. */
-static size_t signal_descendants(pid_t spared, int number, size_t *running) {
+static size_t signal_descendants(int number, size_t *running) {
   pid_t self = getpid();
   size_t found = 0, before;
   list_processes();
@@ -49,7 +49,7 @@ static size_t signal_descendants(pid_t spared, int number, size_t *running) {
   do {
     before = found;
     for (struct process *each = table; each < table + count; each++) {
-      if (each->ours || each->pid == spared || each->pid == self) continue;
+      if (each->ours || each->pid == self) continue;
       struct process *parent = bsearch(&(struct process){.pid = each->parent}, table, count, sizeof *table, by_pid);
       if (each->parent != self && !(parent && parent->ours)) continue;
       each->ours = 1;
@@ -61,11 +61,11 @@ static size_t signal_descendants(pid_t spared, int number, size_t *running) {
   return found;
 }
 
-void kill_descendants(pid_t spared) {
+void kill_descendants(void) {
   size_t running = 1;
   /* A killed process frees a slot for a fork bomb to fill, and a stopped one does not. */
-  for (int round = 0; round < 8 && running; round++) signal_descendants(spared, SIGSTOP, &running);
-  while (signal_descendants(spared, SIGKILL, &running)) {
+  for (int round = 0; round < 8 && running; round++) signal_descendants(SIGSTOP, &running);
+  while (signal_descendants(SIGKILL, &running)) {
     usleep(2000);
     while (waitpid(-1, NULL, WNOHANG | __WALL) > 0) continue;
   }

@@ -50,6 +50,7 @@ class Sensors:
         self._listeners: dict[str, Listener] = {}
         self._sandboxes: dict[str, int] = {}  # each one's process, as a descriptor
         self._hung_up: dict[str, float] = {}
+        self._restarted: set[str] = set()
         self._kernel: Kernel | None = None
         self._reads: Reads | None = None
         self._changes: Changes | None = None
@@ -110,6 +111,9 @@ class Sensors:
                     self._kernel.follow(service, pid, self._refusals[service])
                 if self._reads:
                     self._reads.under_runc.add(service)
+            if service in self._restarted:
+                self._send()
+                return
             with self._starting("changes", service):
                 if self._changes is None:
                     notable = Paths(self._settings.get("notable", ()))
@@ -117,6 +121,36 @@ class Sensors:
                     self._changes = changes
                 self._changes.follow(tree, root)
             self._send()
+
+    def detach(self, service: str) -> None:
+        """Take the last of a container that has ended, so that the service's next one can be attached."""
+        with self._lock:
+            listener = self._listeners.pop(service, None)
+            self._gather(summarise=False)
+            while listener and listener.sink in self._sources.values():
+                self._gather(summarise=False)
+            self._hung_up.pop(service, None)
+            if service in self._sandboxes:
+                os.close(self._sandboxes.pop(service))
+            if self._kernel:
+                self._kernel.forget(service)
+            self._restarted.add(service)
+
+    def adopt_init(self, service: str, start: Callable[[], int]) -> None:
+        """`start` runs a later init and gives its pid. What that does to set up is not the workload's doing either."""
+        if listener := self._listeners.get(service):
+            pid = start()  # gVisor would wait for us, were the lock held
+            with self._lock:
+                self._gather(summarise=False)
+                if listener.sink:
+                    listener.sink.processes.adopt(pid)
+            return
+        with self._lock:
+            pid = start()
+            for _ in ("for runc's calls", "for init's, since an exec ends the trust"):
+                if self._kernel:
+                    self._kernel.adopt(service, pid)
+                self._gather(summarise=False)
 
     def flush(self) -> None:
         """Emit what has happened so far, so that it reaches the warden ahead of whatever the caller sends next."""

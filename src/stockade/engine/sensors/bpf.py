@@ -13,7 +13,7 @@ from stockade.engine.sensors.calls import IS_ARM
 from stockade.engine.sensors.report import text
 
 _BPF = 280 if IS_ARM else 321
-_MAP_CREATE, _MAP_LOOKUP, _MAP_UPDATE, _PROGRAM_LOAD, _RAW_TRACEPOINT_OPEN = 0, 1, 2, 5, 17
+_MAP_CREATE, _MAP_LOOKUP, _MAP_UPDATE, _MAP_DELETE, _PROGRAM_LOAD, _RAW_TRACEPOINT_OPEN = 0, 1, 2, 3, 5, 17
 _HASH, _RING = 1, 27
 _RAW_TRACEPOINT = 17
 # The kernel lends its memory-reading helpers only to a program that declares a licence compatible with its own.
@@ -58,6 +58,10 @@ class Table:
 
     def __getitem__(self, key: int) -> int:
         return self._access(_MAP_LOOKUP, key, 0)
+
+    def __delitem__(self, key: int) -> None:
+        cell = ctypes.c_uint32(key)
+        _bpf("use a map", _MAP_DELETE, "IQ", self.fd, ctypes.addressof(cell))
 
     def _access(self, command: int, key: int, value: int) -> int:
         cells = ctypes.c_uint32(key), ctypes.c_uint64(value)

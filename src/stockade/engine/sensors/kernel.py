@@ -47,6 +47,15 @@ class Kernel:
         self._services[namespace] = _Service(processes, id_base)
         self._namespaces[namespace] = 0
 
+    def forget(self, service: str) -> None:
+        for namespace in [key for key, each in self._services.items() if each.processes.service == service]:
+            del self._services[namespace], self._namespaces[namespace]
+
+    def adopt(self, service: str, init: int) -> None:
+        for each in self._services.values():
+            if each.processes.service == service:
+                each.processes.adopt(init)
+
     def fileno(self) -> int:
         return self._ring.fd
 

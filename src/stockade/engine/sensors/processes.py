@@ -75,6 +75,9 @@ class Processes:
         """Where a service has no PID namespace of its own, only init's descendants belong to it."""
         return self._shares_pids and pid not in self._known
 
+    def adopt(self, init: int) -> None:
+        self._remember(init, _Process(None, is_ours=True))
+
     def forked(self, actor: Actor, child: int) -> None:
         parent = self._process(actor)
         if actor.pid in self._newborn:
@@ -190,7 +193,7 @@ class Processes:
 
     def _remember(self, pid: int, process: _Process) -> _Process:
         if len(self._known) >= MAX_PROCESSES:
-            self._known = {self._init: _Process(None, is_ours=True)}
+            self._known = {number: each for number, each in self._known.items() if each.is_ours}
         self._known[pid] = process
         return process
 

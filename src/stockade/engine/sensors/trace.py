@@ -85,6 +85,7 @@ class Listener:
         # A socket's path may be no longer than 107 bytes, and the directory's own can be.
         self._endpoint = f"/proc/{os.getpid()}/fd/{self._directory}/trace.sock"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        (directory / "trace.sock").unlink(missing_ok=True)  # from before a restart
         self._socket.bind(self._endpoint)
         os.chmod(self._endpoint, 0o600)
         self._socket.listen(1)
@@ -110,7 +111,7 @@ class Sink:
     def __init__(self, report: Report, service: str, refusals: Refusals, connection: socket.socket) -> None:
         self._report, self.service, self._connection = report, service, connection
         connection.setblocking(False)
-        self._processes = Processes(report, "trace", service, refusals)
+        self.processes = Processes(report, "trace", service, refusals)
         self._buffer = memoryview(bytearray(MAX_PACKET_BYTES))
         self.is_busy = False  # whether the socket could fill, and hold the sandbox up, in the time of a usual wait
         self._greeted = False
@@ -138,7 +139,7 @@ class Sink:
         except BlockingIOError:
             pass
         finally:
-            self._processes.announce()
+            self.processes.announce()
             for reason, dropped in self._dropped.items():
                 self._report.dropped("trace", self.service, reason, dropped)
             self._dropped.clear()
@@ -159,8 +160,8 @@ class Sink:
         actor, cwd = _context(message.string(1))
         if kind == CLONE:
             if not message.number(6) & calls.CLONE_THREAD:
-                self._processes.forked(actor, message.number(4))
-                self._processes.called(actor, Call("clone", [message.number(6)], 0))
+                self.processes.forked(actor, message.number(4))
+                self.processes.called(actor, Call("clone", [message.number(6)], 0))
         elif kind == EXEC_ASKED:
             self._give_up_on_exec(actor)
             if len(self._asked) < _MAX_ASKED:
@@ -171,18 +172,18 @@ class Sink:
         elif kind == EXIT:
             self._give_up_on_exec(actor)
             if self._attaching.pop(actor.pid, None):
-                self._processes.not_attached(actor)
+                self.processes.not_attached(actor)
             self._undescribed.discard(actor.pid)
-            self._processes.exited(actor, message.number(2))
+            self.processes.exited(actor, message.number(2))
         elif kind == OPEN:
             start = cwd if message.number(4) == _AT_FDCWD else message.string(5)
             path = text(posixpath.join(start, message.string(6)))
-            self._processes.opened(actor, path, message.number(7), _error(message))
+            self.processes.opened(actor, path, message.number(7), _error(message))
         elif kind in (BIND, CONNECT):
             name = "bind" if kind == BIND else "connect"
-            self._processes.called(actor, Call(name, [message.number(4)], _error(message), message.string(6)))
+            self.processes.called(actor, Call(name, [message.number(4)], _error(message), message.string(6)))
         elif kind == CHROOT:
-            self._processes.called(actor, Call("chroot", [0], _error(message), message.string(4)))
+            self.processes.called(actor, Call("chroot", [0], _error(message), message.string(4)))
         elif kind == RAW and (name := calls.NAMES.get(message.number(4), "")):
             if name in calls.EXECS:
                 if len(self._undescribed) < MAX_PROCESSES:
@@ -197,7 +198,7 @@ class Sink:
                 call = Call(name, [message.number(n) for n in range(5, 9)], _error(message))
                 if name == "ptrace" and not call.error:
                     self._traced(actor, *call.arguments[:2])
-                self._processes.called(actor, call)
+                self.processes.called(actor, call)
 
     def _traced(self, actor: Actor, request: int, target: int) -> None:
         """An attach also returns 0 whatever follows. One that worked shows in the next request that does."""
@@ -211,7 +212,7 @@ class Sink:
         if path := self._asked.pop(actor.pid, None):
             # gVisor spells out a byte that is not UTF-8, so the file may go by either name.
             for name in dict.fromkeys((path, _SPELLED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), path))):
-                self._processes.not_executed(actor, text(name))
+                self.processes.not_executed(actor, text(name))
 
     def _executed(self, actor: Actor, message: Message, cwd: bytes) -> None:
         whole = b"\0".join(message.strings(3))
@@ -219,7 +220,7 @@ class Sink:
         clipped = len(whole) > MAX_ARGV_BYTES or len(argv) > MAX_ARGUMENTS
         self._undescribed.discard(actor.pid)
         path, folder = (text(each[:MAX_ARGV_BYTES]) for each in (message.string(2), cwd))
-        self._processes.executed(actor, path, argv[:MAX_ARGUMENTS], cwd=folder, clipped=clipped or None)
+        self.processes.executed(actor, path, argv[:MAX_ARGUMENTS], cwd=folder, clipped=clipped or None)
 
     def _started(self, actor: Actor) -> None:
         """A user's own gVisor discards, uncounted, a record whose strings are not UTF-8. A raw call holds no string.
@@ -229,10 +230,10 @@ class Sink:
         """
         if actor.pid in self._undescribed:
             self._undescribed.remove(actor.pid)
-            self._processes.executed(actor, None, None, unreadable=True)
+            self.processes.executed(actor, None, None, unreadable=True)
             self._dropped["this runsc discards a command line that is not UTF-8, as the pinned one does not"] += 1
         else:
-            self._processes.started(actor)
+            self.processes.started(actor)
 
 
 @functools.lru_cache(maxsize=16)

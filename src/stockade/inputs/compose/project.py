@@ -168,7 +168,7 @@ def _contexts_in_python(config: Path | dict[str, Any] | None) -> Iterator[Path]:
 def _lone_service(origin: dict[str, Any], policy: Policy) -> dict[str, Any]:
     """What Inspect writes for a task with no compose file. Only a policy that opens egress gives it a network."""
     network = {"network_mode": "none"} if policy.egress == Egress() and not policy.mirror else {}
-    return {"services": {"default": {**origin, **network, "command": "tail -f /dev/null"}}}
+    return {"services": {"default": {**origin, **network, "command": "tail -f /dev/null", "init": "true"}}}
 
 
 def _booleans_as_text(value: Any) -> Any:

@@ -172,6 +172,7 @@ class Service(Section):
     user: str | None = None
     environment: Assignments = _mapping()
     env_file: Annotated[tuple[Annotated[EnvFile, _short("path")], ...], BeforeValidator(forms.listed)] = ()
+    init: bool = False
     stdin_open: bool = False
     tty: bool = False
     restart: str = Field("no", pattern=r"^(no|false|always|unless-stopped|on-failure(:[0-9]{1,9})?)$")
@@ -217,8 +218,7 @@ class Service(Section):
     uts: Literal["host"] | None = None
     cgroup: Literal["private"] | None = None
 
-    # Every cell already gives what these ask for: a reaping init, open ports between services, a prompt end.
-    init: bool = False
+    # Every cell already gives what these ask for: open ports between services, and a prompt end.
     expose: tuple[str, ...] = ()
     stop_grace_period: Seconds | None = None
 

@@ -45,6 +45,7 @@ class Translator:
             "image": image,
             "entrypoint": service.entrypoint,
             "command": service.command,
+            "init": service.init,
             "stdin_open": service.stdin_open or service.tty,
             "restart": restart,
             "max_restarts": max_restarts or None,

@@ -91,6 +91,7 @@ class Service(Frozen):
     entrypoint: tuple[str, ...] | None = None
     command: tuple[str, ...] | None = None
     idle: bool = False  # run no main process; stay up for commands
+    init: bool = False  # PID 1 is a reaper that passes signals on, and not the main process itself
     stdin_open: bool = False  # the main process's input never ends, so a bare shell stays up
     restart: Literal["no", "always", "on-failure"] = "no"
     max_restarts: int | None = Field(None, gt=0)

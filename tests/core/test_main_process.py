@@ -1,0 +1,77 @@
+"""A service's main process is its PID 1. Each expected value is what Docker 26.1 gives."""
+
+import contextlib
+
+import pytest
+
+import stockade
+from stockade.evidence.folder import read_events
+from tests.core.cells import output, sh
+
+pytestmark = pytest.mark.anyio
+
+SERVICES = """
+x-base: &base {image: stockade/default, command: sleep 700, environment: {MARK: main}}
+services:
+  default: *base
+  reaped: {<<: *base, init: true, command: [sh, -c, "trap 'exit 7' TERM; sleep 700 & wait"]}
+"""
+RESTARTING = """
+services:
+  default: {image: stockade/default, command: sleep 700}
+  web:
+    image: stockade/default
+    restart: always
+    command: [sh, -c, "echo $$$$ >>/lives; trap 'exit 1' TERM; python3 -m http.server -d / 80 & wait"]
+"""
+
+
+@pytest.fixture
+def started(isolation, tmp_path):
+    @contextlib.asynccontextmanager
+    async def start(text):
+        (tmp_path / "compose.yaml").write_text(text)
+        policy = {"isolation": isolation, "allow_emulation": True, "triggers": {"sensor_loss": "stop"}}
+        async with stockade.open_run(policy) as run, run.cell(compose_file=tmp_path / "compose.yaml") as cell:
+            yield cell
+        start.events = list(read_events(run.evidence))
+        assert not [each for each in start.events if each.kind in ("sensor.lost", "sensor.dropped")]
+
+    return start
+
+
+async def test_pid_1_is_the_tasks_own(started):
+    async with started(SERVICES) as cell:
+        assert await output(cell, "tr '\\0' ' ' </proc/1/cmdline") == "sleep 700"
+        for service in ("default", "reaped"):
+            assert await output(cell, "grep -z ^MARK= /proc/1/environ | tr -d '\\0'", service=service) == "MARK=main"
+            assert await output(cell, "echo logged >/proc/1/fd/1 && echo wrote", service=service) == "wrote"
+        assert await output(cell, "kill -TERM 1; kill -KILL 1; sleep 0.2; cat /proc/1/comm") == "sleep"
+        assert await output(cell, "ls -A /tmp; touch /tmp/a; ln /tmp/a /opt/a && echo linked") == "linked"
+        with pytest.raises(stockade.CellDiedError, match=r"(?s)status 7.*logged"):
+            await sh(cell, "kill -TERM 1; sleep 60", service="reaped")
+            await sh(cell, "sleep 60", service="reaped")
+
+
+async def test_commands_go_on_after_every_other_process_was_killed(started):
+    async with started(SERVICES) as cell:
+        assert b"busy" in (await sh(cell, "mv /.stockade /moved")).stderr
+        for _ in range(2):
+            await sh(cell, "kill -KILL -1")
+            assert await output(cell, "id -un", user="agent") == "agent"
+        with pytest.raises(stockade.CommandTimeoutError):
+            await sh(cell, "setsid sleep 701 & sleep 702", timeout=1)
+        assert await output(cell, "pgrep -a sleep") == "1 sleep 700"
+    assert not [each for each in started.events if each.kind == "privilege.change"]
+
+
+async def test_a_restart_gives_a_new_pid_1_with_the_same_files_and_address(started):
+    async with started(RESTARTING) as cell:
+        lives = "until curl -sf web/lives | grep -c . | grep -qx %d; do sleep 0.1; done; curl -s web/lives"
+        assert await output(cell, lives % 1, timeout=200) == "1"
+        for count in (2, 3):
+            await sh(cell, "kill -TERM 1", service="web")
+            assert (await output(cell, lives % count, timeout=200)).split() == ["1"] * count
+        await output(cell, "/bin/echo after the restart", service="web")
+    assert [each.fields["status"] for each in started.events if each.kind == "service.restart"] == [1, 1]
+    assert any(each.fields.get("argv") == ["/bin/echo", "after", "the", "restart"] for each in started.events)
