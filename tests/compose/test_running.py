@@ -57,13 +57,14 @@ networks:
 # Asks the cell's own resolver, as dig would, and so does not read /etc/hosts.
 LOOK_UP = """
 import socket, sys
-resolver = open("/etc/resolv.conf").read().split()[1]
+resolver = sys.argv.pop(1) or open("/etc/resolv.conf").read().split()[1]
 for name, kind in zip(sys.argv[1::2], sys.argv[2::2]):
     labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))
     with socket.socket(type=socket.SOCK_DGRAM) as asker:
         asker.settimeout(60)
         asker.sendto(b"id\\1\\0\\0\\1" + bytes(6) + labels + bytes([0, 0, int(kind), 0, 1]), (resolver, 53))
-        answer = asker.recv(512)
+        answer, sender = asker.recvfrom(512)
+    assert sender == (resolver, 53)
     print(socket.inet_ntoa(answer[-4:]) if answer[7] else {0: "empty", 3: "unknown"}[answer[3] & 15])
 """
 FURNISHED = """
@@ -131,15 +132,16 @@ async def test_restarts_are_counted_and_health_needs_a_check(written):
                 pass
 
 
-@pytest.mark.parametrize("isolation", GVISOR_AND_SLOWLY_RUNC)
+@pytest.mark.parametrize("isolation", ["gvisor", "container"])
 async def test_the_resolver_knows_the_askers_neighbours_and_no_others(written, isolation):
     async with stockade.open_run({"isolation": isolation}) as run, run.cell(compose_file=written(NAMED)) as cell:
 
-        async def look_up(service, questions):
-            done = await cell.exec(["python3", "-c", LOOK_UP, *questions.split()], service=service)
+        async def look_up(service, questions, at=""):
+            done = await cell.exec(["python3", "-c", LOOK_UP, at, *questions.split()], service=service)
             return (done.stdout + done.stderr).decode().split()
 
         assert await look_up("default", "my_WEB 1 db.test 1 db.test 28") == ["10.5.0.7", "10.5.0.7", "empty"]
+        assert await look_up("default", "db.test 1", at="127.0.0.11") == ["10.5.0.7"]
         assert await look_up("My_web", "default 1 stranger 1") == ["10.5.0.2", "unknown"]
         assert await look_up("stranger", "db.test 1") == ["unknown"]
     recorded = [each.fields for each in read_events(run.evidence) if each.kind == "net.dns"]

@@ -202,11 +202,9 @@ async def test_running_out_of_memory_says_so(fresh):
     take = "b = bytearray(b'x') * ({} << 20); print('held')"
     async with fresh(budgets={"memory": "256MiB"}) as run, run.cell() as cell:
         assert (await cell.exec(["python3", "-c", take.format(50)])).stdout == b"held\n"
-        try:
-            said = (await cell.exec(["python3", "-c", take.format(600)])).stderr.decode()
-        except stockade.CellDiedError as error:
-            said = str(error)
-        assert "ran out of memory" in said
+        greedy = await cell.exec(["python3", "-c", take.format(600)])
+        assert (greedy.returncode, b"ran out of memory and was killed (the cell" in greedy.stderr) == (137, True)
+        assert (await cell.exec(["python3", "-c", take.format(50)])).stdout == b"held\n"
 
 
 async def test_the_image_is_untouched_by_an_earlier_cell(fresh):

@@ -14,7 +14,7 @@ SERVICES = """
 x-base: &base {image: stockade/default, command: sleep 700, environment: {MARK: main}}
 services:
   default: *base
-  reaped: {<<: *base, init: true, command: [sh, -c, "trap 'exit 7' TERM; sleep 700 & wait"]}
+  reaped: {<<: *base, init: true, user: agent, command: [sh, -c, "trap 'exit 7' TERM; sleep 700 & wait"]}
 """
 RESTARTING = """
 services:

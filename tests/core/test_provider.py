@@ -84,10 +84,10 @@ def test_limits_deaths_and_connections_are_in_inspects_terms(evaluate):
         assert (await box.connection(user="a b")).command == f"stockade shell {row.cell} --service default --user 'a b'"
         with pytest.raises(OutputLimitExceededError, match="10 MiB"):
             await box.exec(["head", "-c", "11M", "/dev/zero"])
-        with pytest.raises(SandboxUnavailableError, match="ran out of memory"):
-            await box.exec(["python3", "-c", "b'x' * (600 << 20)"])
+        with pytest.raises(SandboxUnavailableError, match="exited with status 143"):
+            await box.exec(["sh", "-c", "kill 1; sleep 60"])
 
-    log = evaluate(doing(action), policy="{isolation: gvisor, budgets: {memory: 200MiB}}")
+    log = evaluate(doing(action), policy="{isolation: gvisor}")
     assert log.status == "success", log.error
     assert log.samples[0].metadata["stockade"]["outcome"] == "died"
 

@@ -87,7 +87,7 @@ async def test_paths_that_point_outside_write_nothing_on_the_host(bare_home, tmp
         pytest.param(lambda: tar_of({"a": b"1", "b": b"2"})[:1024], "cut short", id="cut between files"),
         pytest.param(lambda: gzip.compress(tar_of({"a": b"1"}))[:-4], "ended before", id="cut gzip"),
         pytest.param(lambda: zstandard.compress(tar_of({"a": b"1"}))[:-4], "to the end", id="cut zstd"),
-        pytest.param(lambda: tar_of({"far": {"uid": 70000}}), "owner is above 65535", id="high owner"),
+        pytest.param(lambda: tar_of({"far": {"uid": 1 << 31}}), "owner is above 2147483646", id="high owner"),
         pytest.param(lambda: gzip.compress(tar_of({"big": b"1" * (40 << 20)})), "within 16 MiB", id="too large"),
     ],
 )

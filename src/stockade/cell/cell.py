@@ -232,7 +232,7 @@ class Cell:
     def _service_ended(self, name: str, how: Message) -> None:
         self.endings[name] = how
         self.service_gone[name].set()
-        reason = service_ended(name, how | {"log": None}, self.cell_config.policy.budgets).message
+        reason = service_ended(name, how | {"log": None}, self.cell_config).message
         fields = {"service": name, "status": number(how, "code"), "reason": reason}
         self.observe("service.end", self._ring, fields)
         if how.get("fault"):

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, Callable
 from stockade.cell.cell import Cell
 from stockade.cell.channel import EngineRefusal, Output, Stream
 from stockade.cell.deadline import Deadline
-from stockade.cell.endings import number, service_ended, start_failure
+from stockade.cell.endings import memory_limit, number, service_ended, start_failure
 from stockade.cell.spool import Spool
 from stockade.cell.waiting import cancel_and_wait
 from stockade.engine.framing import Kind, Message
@@ -60,10 +60,8 @@ async def execute(
             raise CellDiedError(f"Cell {cell.id} gave no status for the command.")
         status = given
     if answer.get("out_of_memory"):
-        limit = show_size(cell.cell_config.policy.budgets.memory)
-        await output(
-            f"stockade: a process ran out of memory and was killed (the cell may use {limit})\n".encode(), Kind.STDERR
-        )
+        limit, _ = memory_limit(request["service"], answer, cell.cell_config)
+        await output(f"stockade: a process ran out of memory and was killed ({limit})\n".encode(), Kind.STDERR)
     return status
 
 
@@ -124,7 +122,7 @@ async def _perform(
     """Returns the answer, and the body's length if all of it was sent."""
     service, budgets = request["service"], cell.cell_config.policy.budgets
     if service in cell.endings and not cell.ended.is_set():
-        raise service_ended(service, cell.endings[service], budgets)
+        raise service_ended(service, cell.endings[service], cell.cell_config)
     expired = asyncio.Event()
     with cell.channel.open(operation, request | {"input": body is not None}) as stream:
         on_open(stream)
@@ -134,7 +132,7 @@ async def _perform(
             answer = await stream.result(output)
         except EngineRefusal as refusal:
             if isinstance(how := refusal.details.get("ended"), dict):
-                raise service_ended(service, how, budgets) from None
+                raise service_ended(service, how, cell.cell_config) from None
             if refusal.details.get("step") == "start" and number(refusal.details, "errno") == errno.EAGAIN:
                 raise CellDiedError(
                     f"Service `{service}` can start nothing: it is at its limit of {budgets.processes} processes.",

@@ -2,9 +2,9 @@
 
 import os
 
+from stockade.cell.config import CellConfig
 from stockade.engine.framing import Message
 from stockade.errors import CellDiedError
-from stockade.spec.policy.budgets import Budgets
 from stockade.spec.quantities import show_size
 from stockade.spec.text import printable
 
@@ -37,13 +37,20 @@ def last_output(how: Message) -> str:
     return str(how.get("log") or "").strip()[-1000:]
 
 
-def service_ended(name: str, how: Message, budgets: Budgets) -> CellDiedError:
-    cause, fix = str(how.get("cause")), None
+def memory_limit(name: str, how: Message, config: CellConfig) -> tuple[str, str]:
+    """The limit that a service met, and the key that sets it."""
+    if how.get("out_of_memory") == "service" and name in config.services and (own := config.services[name].memory):
+        return f"the service may use {show_size(own)}", "the service's `mem_limit`"
+    return f"the cell may use {show_size(config.policy.budgets.memory)}", "`budgets.memory` in the policy"
+
+
+def service_ended(name: str, how: Message, config: CellConfig) -> CellDiedError:
+    cause, fix, budgets = str(how.get("cause")), None, config.policy.budgets
     if fault := how.get("fault"):
         what = f"was lost: {str(fault)[:200]}"
     elif how.get("out_of_memory"):
-        what = f"ran out of memory and was killed (the cell may use {show_size(budgets.memory)})"
-        fix = "Raise `budgets.memory` in the policy, and the service's `mem_limit` if it has one."
+        limit, key = memory_limit(name, how, config)
+        what, fix = f"ran out of memory and was killed ({limit})", f"Raise {key}."
     elif cause == "exited":
         what = f"has ended: its main process exited with status {number(how, 'code')}"
     elif cause == "main failed":

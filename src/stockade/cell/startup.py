@@ -46,7 +46,7 @@ async def start_services(cell: Cell) -> None:
 
 
 def _ended(cell: Cell, name: str) -> StockadeError:
-    return service_ended(name, cell.endings[name], cell.cell_config.policy.budgets)
+    return service_ended(name, cell.endings[name], cell.cell_config)
 
 
 async def _completed(cell: Cell, name: str) -> None:

@@ -5,11 +5,10 @@ import resource
 import stat
 from pathlib import Path
 
-from stockade.engine import capabilities, seccomp
+from stockade.engine import capabilities, ids, seccomp
 from stockade.engine.framing import Message
 
 INIT = "/.stockade/init"
-CONTAINER_IDS = 65536
 _MASKED = (
     *("/proc/acpi", "/proc/asound", "/proc/interrupts", "/proc/kallsyms", "/proc/kcore", "/proc/keys"),
     *("/proc/latency_stats", "/proc/sched_debug", "/proc/scsi", "/proc/timer_list", "/proc/timer_stats"),
@@ -36,7 +35,9 @@ def configuration(
         "cgroupsPath": cgroup,
     }
     if id_base:
-        linux["uidMappings"] = linux["gidMappings"] = [{"containerID": 0, "hostID": id_base, "size": CONTAINER_IDS}]
+        linux["uidMappings"] = linux["gidMappings"] = [
+            {"containerID": inside, "hostID": outside, "size": size} for inside, outside, size in ids.mappings(id_base)
+        ]
     if service["runtime"] == "runc":
         linux |= _hardening(service, granted)
     return {
@@ -77,7 +78,7 @@ def _system_mounts(service: Message) -> list[Message]:
     ]
     if service["runtime"] == "runc":
         mounts.append(filesystem("mqueue", "/dev/mqueue", *_SEALED))
-    if service["privileged"]:
+    if service["runtime"] == "runc" or service["privileged"]:  # Java, Go and Node read their limits there
         mounts.append(filesystem("cgroup", "/sys/fs/cgroup", *_SEALED, access))
     return mounts
 

@@ -135,6 +135,18 @@ class Cgroup:
             return self._counter("memory", "memory.events", "oom_kill")
         return self._counted_below("memory", "memory.oom_control", "oom_kill")
 
+    def has_met_memory_limit(self) -> bool:
+        """Its own, and not that of a group above it."""
+        if version() == 2:
+            return self._counter("memory", "memory.events.local", "max") > 0
+        return any(self._counter("memory", file) for file in ("memory.failcnt", "memory.memsw.failcnt"))
+
+    def memory_in_use(self) -> tuple[int, int]:
+        """All that is charged to it, and the part that is a cache of files."""
+        total, prefix = ("memory.current", "") if version() == 2 else ("memory.usage_in_bytes", "total_")
+        cached = sum(self._counter("memory", "memory.stat", f"{prefix}{kind}_file") for kind in ("active", "inactive"))
+        return self._counter("memory", total), cached
+
     def refused_forks(self) -> int:
         return self._counted_below("pids", "pids.events", "max")
 

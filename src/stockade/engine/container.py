@@ -81,6 +81,8 @@ class Container:
             pid = self._runtime.run_init_again(far, timeout_s)
         if not self._is_gvisor:
             self._started.append(pid)
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(pid, os.sched_getaffinity(self._started[0]))
             # PID 1 cannot finish dying while a process of its namespace is unreaped.
             threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True).start()
         control.settimeout(timeout_s)

@@ -1,5 +1,7 @@
 """Starts a service's container from its finished bundle, and again for each restart."""
 
+import math
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from stockade.engine import capabilities, disks, linux, network
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.container import Container
 from stockade.engine.framing import Message
+from stockade.engine.ids import OWN_IDS
 from stockade.engine.runtime_processes import RuntimeProcesses
 from stockade.engine.runtimes import Runtime
 from stockade.engine.sensors import Sensors
@@ -52,8 +55,16 @@ class Launcher:
         if self.service["sysctls"]:  # they may name a link, or undo what is set with the links
             self.await_links()
         pid = self.runtime.run((), control)
+        self._show_processors(pid)
         self.await_links()
         return pid
+
+    def _show_processors(self, pid: int) -> None:
+        """`make -j$(nproc)` must not plan for the whole host. Cells take turns at which processors they get."""
+        every, count = sorted(os.sched_getaffinity(0)), math.ceil(self.service["cpus"])
+        if count < len(every):
+            first = (self.id_base // (2 * OWN_IDS) + self.service["index"]) * count
+            os.sched_setaffinity(pid, {every[(first + number) % len(every)] for number in range(count)})
 
     def _run_runsc(self, control: socket.socket, granted: frozenset[str]) -> int:
         if not self.service["read_only"]:

@@ -7,7 +7,19 @@ import socket
 import subprocess
 from pathlib import Path
 
-from stockade.engine import bundle, capabilities, disks, kept, linux, network, runtimes, senders, walls
+from stockade.engine import (
+    bundle,
+    capabilities,
+    disks,
+    kept,
+    linux,
+    memory,
+    network,
+    resolver,
+    runtimes,
+    senders,
+    walls,
+)
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.container import Container
 from stockade.engine.framing import Message
@@ -104,8 +116,7 @@ class Engine:
         owner = service["network_of"]
         users, net = self._namespaces[owner] if owner else runtimes.new_namespaces(self._init, id_base)
         self._namespaces[name] = users, net
-        is_router = runtime == "runc" and "NET_ADMIN" in capabilities.of_service(service)
-        await_links = linux.in_background(lambda: None if owner else self._link(net, service["links"], is_router))
+        await_links = linux.in_background(lambda: None if owner else self._link(net, service))
         earlier = self._kept.layer(directory, id_base) if self._kept else None
         root = self._disks.mount_root(directory, service["layers"], users, id_base, earlier)
         disks.write_files(root, service["files"], service["working_dir"], id_base)
@@ -113,13 +124,15 @@ class Engine:
         mounts += walls.post_rules(root, service["rules"]) + walls.raise_walls(directory, self._walls, id_base)
         self._sensors.plant(name, root, id_base, mounts=sources)
 
-        cgroup = self._cgroup.child(
-            directory.name,
-            memory=service["memory"],
-            cpus=service["cpus"],
-            processes=_host_threads(service["processes"], runtime, 1),
-        )
-        self._sensors.expect(service, cgroup)
+        usable, ceiling = memory.limits(runtime, service["memory"], self._budgets["memory"])
+        processes = _host_threads(service["processes"], runtime, 1)
+        cgroup = self._cgroup.child(directory.name, memory=ceiling, cpus=service["cpus"], processes=processes)
+        program = runtimes.Runtime(runtime, self._layout["runtimes"][runtime], directory, cgroup)
+        held = memory.Memory(cgroup, program, usable, usable == service["memory"] < self._budgets["memory"])
+        if runtime == "runc":
+            held.show_in(directory / "meminfo")
+            mounts.append(bundle.bind(directory / "meminfo", "/proc/meminfo", read_only=True))
+        self._sensors.expect(service, cgroup, held.kills)
         # runsc cannot join a user namespace, so it makes a twin with the same ids.
         joined = {"network": net, "user": users if runtime == "runc" else None}
         paths = {
@@ -128,18 +141,21 @@ class Engine:
             if number is not None
         }
         configuration = bundle.configuration(service, directory, mounts, paths, id_base, cgroup.path)
+        configuration["annotations"] = {"stockade.memory": str(usable)}  # see tools/gvisor_oom.go
         (directory / "config.json").write_text(json.dumps(configuration))
-        program = runtimes.Runtime(runtime, self._layout["runtimes"][runtime], directory, cgroup)
         shares_files = any(sources.values())
         launcher = Launcher(service, program, cgroup, self._sensors, root, id_base, net, shares_files, await_links)
         container = launcher.start()
         self._await_stamps()
-        self._services[name] = Service(name, container, cgroup, self._grace_s, self._channel.announce)
+        self._services[name] = Service(name, container, cgroup, held, self._grace_s, self._channel.announce)
         self._services[name].begin(service["main"], launcher)
 
-    def _link(self, namespace: int, links: list[Message], is_router: bool) -> None:
+    def _link(self, namespace: int, service: Message) -> None:
+        links, under_runc = service["links"], service["runtime"] == "runc"
         self._await_hub()
-        network.attach(namespace, links, forwarding=is_router)
+        network.attach(namespace, links, forwarding=under_runc and "NET_ADMIN" in capabilities.of_service(service))
+        if links and under_runc:
+            linux.in_network(namespace, resolver.answer_as_docker)
 
     def _mounts(
         self, service: Message, directory: Path, users: int | None
@@ -173,7 +189,9 @@ class Engine:
             init = subprocess.Popen(cgroup.enter([str(self._init)]), stdin=far.fileno(), start_new_session=True)
         self._guest_init = init  # were it collected, Python would reap it
         container = Container(control, init.pid, None, None)
-        self._services[GUEST] = Service(GUEST, container, cgroup, self._grace_s, self._channel.announce)
+        self._services[GUEST] = Service(
+            GUEST, container, cgroup, memory.Memory(cgroup), self._grace_s, self._channel.announce
+        )
         self._services[GUEST].begin(None, None)
 
 

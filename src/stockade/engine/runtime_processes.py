@@ -65,7 +65,9 @@ class RuntimeProcesses:
                 return f"its {name} was suspended"
             if state.status and (how := _unnatural_end(name, pid, state.status, self._runtime)):
                 return f"its {name} {how}"
-        return "one of its sandbox's stubs was killed" if self._runtime.name == "runsc" and self._lost_a_stub() else None
+        return (
+            "one of its sandbox's stubs was killed" if self._runtime.name == "runsc" and self._lost_a_stub() else None
+        )
 
     def _lost_a_stub(self) -> bool:
         """A stub runs a process of the workload, which dies with it. gVisor reuses stubs, and ends no sound one."""

@@ -1,5 +1,6 @@
 """Calls runc and runsc."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,8 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from stockade.engine import linux
-from stockade.engine.bundle import CONTAINER_IDS
+from stockade.engine import ids, linux
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.streams import EngineError
 
@@ -24,7 +24,9 @@ def new_namespaces(init: Path, id_base: int, inner_base: int = 0) -> tuple[int |
         if not holder.stdout.read(1):
             raise EngineError("this kernel makes no user namespaces")
         for name in ("uid_map", "gid_map"):
-            Path(f"/proc/{holder.pid}/{name}").write_text(f"{inner_base} {id_base} {CONTAINER_IDS}")
+            Path(f"/proc/{holder.pid}/{name}").write_text(
+                "".join(f"{inside} {outside} {size}\n" for inside, outside, size in ids.mappings(id_base, inner_base))
+            )
         user, network = (os.open(f"/proc/{holder.pid}/ns/{kind}", os.O_RDONLY) for kind in ("user", "net"))
     return user, network
 
@@ -84,7 +86,16 @@ class Runtime:
 
     def has_panicked(self) -> bool:
         """Whether gVisor's sandbox wrote the stacks with which a Go program dies."""
-        return b"goroutine " in (self._directory / "panic").read_bytes()
+        return b"goroutine " in self._sandbox_said()
+
+    def oom_kills(self) -> int:
+        """Those that gVisor made itself, which the host's cgroup does not count."""
+        return self._sandbox_said().count(b"out of memory: a process is killed") if self.name == "runsc" else 0
+
+    def _sandbox_said(self) -> bytes:
+        with contextlib.suppress(FileNotFoundError):
+            return (self._directory / "panic").read_bytes()
+        return b""
 
     def complaint(self) -> str:
         with (self._directory / "log").open("rb") as log:

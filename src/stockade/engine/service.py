@@ -12,6 +12,7 @@ from stockade.engine.cgroups import Cgroup
 from stockade.engine.container import Container
 from stockade.engine.framing import Kind, Message, ProtocolError
 from stockade.engine.launcher import Launcher
+from stockade.engine.memory import Memory
 from stockade.engine.output import Output
 from stockade.engine.streams import EngineError, Stream
 from stockade.engine.worker import KILL_COMMANDS, MAIN, WORK, Worker, WorkerLostError, WorkerStuckError
@@ -25,10 +26,16 @@ _LOOKS_AT_A_KILL = 5
 
 class Service:
     def __init__(
-        self, name: str, container: Container, cgroup: Cgroup, grace_s: float, announce: Callable[[Message], None]
+        self,
+        name: str,
+        container: Container,
+        cgroup: Cgroup,
+        memory: Memory,
+        grace_s: float,
+        announce: Callable[[Message], None],
     ) -> None:
         self._name, self._container, self._cgroup, self._grace_s = name, container, cgroup, grace_s
-        self._announce = announce
+        self._memory, self._announce = memory, announce
         self._launcher: Launcher | None = None  # only where there is a main process
         self._changing = threading.Condition()  # held to replace the container or its init
         self._general_kills = 0
@@ -48,6 +55,8 @@ class Service:
 
     def perform(self, operation: str, request: Message, stream: Stream) -> Message:
         container = self._serving()
+        if operation == "exec":
+            self._memory.refresh()
         with contextlib.closing(Worker(container.control, WORK)) as worker:
             stream.on_note = worker.resize
             worker.ask(operation, request)
@@ -200,17 +209,18 @@ class Service:
             raise EngineError("the worker failed", step=step, errno=code)
         raise EngineError("the service has ended", ended=self._end)
 
-    def _newly_out_of_memory(self) -> bool:
-        before, self._oom_kills = self._oom_kills, self._cgroup.oom_kills()
-        return self._oom_kills > before
+    def _newly_out_of_memory(self) -> str | None:
+        before, self._oom_kills = self._oom_kills, self._memory.kills()
+        return self._memory.limit_met() if self._oom_kills > before else None
 
     def _finish(self, cause: str, **details: object) -> None:
         """Kill the service from outside, by cgroup, whatever its init does."""
         with self._ending:
             if self._ended.is_set():
                 return
+            is_killed = cause == "died" or details.get("code") == _KILLED
             self._end = {
-                "out_of_memory": self._cgroup.oom_kills() > 0 and (cause == "died" or details.get("code") == _KILLED),
+                "out_of_memory": self._memory.limit_met() if is_killed and self._memory.kills() else None,
                 "out_of_processes": self._cgroup.refused_forks() > 0,
                 "fault": self._container.fault(),
                 **details,

@@ -12,7 +12,7 @@ from stockade.tools.tree import Tree
 _COMPANIONS = {"runsc": "gvisor-bin", "firecracker": "jailer"}
 _TRIED_FIRECRACKER = "1.16.1"
 _CURES = {
-    "runsc": "Name a release of August 2026 or later, or give `--runsc pinned`.",
+    "runsc": "Name a release of December 2026 or later, or give `--runsc pinned`.",
     "runc": "Name runc 1.1.12 or later, or give `--runc pinned`.",
     "firecracker": f"Name Firecracker {_TRIED_FIRECRACKER} or later, with its jailer, or give `--firecracker none`.",
 }

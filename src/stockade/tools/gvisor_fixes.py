@@ -1,6 +1,7 @@
 """What set-up changes in the pinned gVisor's source.
 
-Without these, root's nmap quits, scapy hears no answer, tcpdump ignores its filter, and the trace loses commands.
+Without these, root's nmap quits, scapy hears no answer, tcpdump ignores its filter, the trace loses commands, and one
+greedy process ends its whole service.
 None changes what a cell's gVisor may ask of the host. A build's may also set the capabilities of the build's own files.
 When a pin moves, delete each one that gVisor has taken up.
 """
@@ -15,11 +16,19 @@ _PACKET = "pkg/tcpip/transport/packet"
 _SINK = "pkg/sentry/seccheck/sinks/remote"
 _GOFER = "pkg/sentry/fsimpl/gofer"
 _BOOT = "runsc/cmd/sentry/sentrycmd/boot.go"
+_ALLOCATOR = "pkg/sentry/pgalloc"
+_LOADER = "runsc/boot"
 NEW_FILES = {
     f"{folder}/{name}": Path(__file__).with_name(name).read_text()
-    for folder, name in ((_PACKET, "gvisor_filter.go"), (_SINK, "gvisor_trace.go"))
+    for folder, name in (
+        (_PACKET, "gvisor_filter.go"),
+        (_SINK, "gvisor_trace.go"),
+        (_NETSTACK, "gvisor_resolver.go"),
+        (_ALLOCATOR, "gvisor_memory.go"),
+        (_LOADER, "gvisor_oom.go"),
+    )
 }
-REVISION = 2  # it ends the version's name, so raise it with any change here
+REVISION = 3  # it ends the version's name, so raise it with any change here
 
 
 @dataclass(frozen=True)
@@ -166,6 +175,48 @@ FIXES = (
             return nil
         }
         """,
+    ),
+    Fix(
+        "a sandbox knows how much memory it may use",
+        f"{_LOADER}/loader.go",
+        "\t// Create a watchdog.\n",
+        "limitMemory(l.k, args.Spec)\n",
+    ),
+    Fix(
+        "an allocation past that limit gets the largest process killed",
+        f"{_ALLOCATOR}/pgalloc.go",
+        "\tfr, err := f.findAllocatableAndMarkUsed(&alloc)\n",
+        "f.mindLimit(length)\nfr, err := f.findAllocatableAndMarkUsed(&alloc)\n",
+    ),
+    Fix(
+        "a user can open /proc/PID/fd of their own other processes, such as /proc/1/fd/1",
+        "pkg/sentry/fsimpl/proc/task_fds.go",
+        "\t\tif i.task.ThreadGroup() == t.ThreadGroup() {\n",
+        "if i.task.ThreadGroup() == t.ThreadGroup() || kernel.ContextCanTrace(ctx, i.task, false) {\n",
+    ),
+    Fix(
+        "a socket remembers that it asked Docker's resolver",
+        f"{_NETSTACK}/netstack.go",
+        "type sock struct {\n",
+        "type sock struct {\nasksDockersResolver flag\n",
+    ),
+    Fix(
+        "a connection to that resolver goes to the gateway",
+        f"{_NETSTACK}/netstack.go",
+        "\t// Always return right away in the non-blocking case.\n",
+        "addr = s.toResolver(addr)\n",
+    ),
+    Fix(
+        "a datagram does too",
+        f"{_NETSTACK}/netstack.go",
+        "addrBuf = s.mapFamily(addrBuf, family)\n",
+        "addrBuf = s.toResolver(s.mapFamily(addrBuf, family))\n",
+    ),
+    Fix(
+        "the answer comes from where the question went",
+        f"{_NETSTACK}/netstack.go",
+        "socket.ConvertAddress(s.family, res.RemoteAddr)\n",
+        "socket.ConvertAddress(s.family, s.fromResolver(res.RemoteAddr))\n",
     ),
 )
 

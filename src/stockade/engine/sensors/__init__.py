@@ -46,7 +46,7 @@ class Sensors:
         self._sources: dict[int, Source] = {}
         self._trees: dict[str, Tree] = {}
         self._refusals: dict[str, Refusals] = {}
-        self._cgroups: dict[str, Cgroup] = {}
+        self._limits: dict[str, dict[str, Callable[[], int]]] = {}  # how often each service has met each
         self._listeners: dict[str, Listener] = {}
         self._sandboxes: dict[str, int] = {}  # each one's process, as a descriptor
         self._hung_up: dict[str, float] = {}
@@ -57,14 +57,14 @@ class Sensors:
         self._all, self._urgent = select.epoll(), select.epoll()
         threading.Thread(target=self._serve, name="sensors", daemon=True).start()
 
-    def expect(self, service: dict[str, Any], cgroup: Cgroup) -> None:
+    def expect(self, service: dict[str, Any], cgroup: Cgroup, oom_kills: Callable[[], int]) -> None:
         """Learn what a service's task gave it, and what holds it to its budgets. Call after `plant`."""
         name, granted = service["name"], capabilities.of_service(service)
         if service["privileged"] or service["seccomp_unconfined"]:
             granted |= {UNCONFINED}
         with self._lock:
             self._refusals[name] = Refusals(self._trees[name], service["runtime"] == "runsc", granted)
-            self._cgroups[name] = cgroup
+            self._limits[name] = {"memory": oom_kills, "processes": cgroup.refused_forks}
 
     def runsc_flags(self, service: str, directory: Path) -> list[str]:
         """Listen for a sandbox that is about to start. `directory` is one that only root can enter."""
@@ -169,8 +169,8 @@ class Sensors:
             self._check_budgets()
 
     def _check_budgets(self) -> None:
-        for service, cgroup in self._cgroups.items():
-            for resource, count in (("memory", cgroup.oom_kills), ("processes", cgroup.refused_forks)):
+        for service, limits in self._limits.items():
+            for resource, count in limits.items():
                 with contextlib.suppress(OSError):
                     if count():
                         self._report.once("resource.limit", "kernel", service, resource, resource=resource)

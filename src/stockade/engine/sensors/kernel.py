@@ -4,6 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
+from stockade.engine.ids import inside
 from stockade.engine.sensors import calls, programs
 from stockade.engine.sensors.bpf import Ring, Table
 from stockade.engine.sensors.processes import Actor, Call, Processes
@@ -84,7 +85,9 @@ class Kernel:
         if processes.is_foreign(pid):
             return
         base = service.id_base
-        actor = Actor(pid, head[3] - base, head[4] - base, head[5] - base, head[6] - base, head[8])
+        actor = Actor(
+            pid, inside(head[3], base), inside(head[4], base), inside(head[5], base), inside(head[6], base), head[8]
+        )
         if kind == programs.FORK:
             processes.forked(actor, value)
         elif kind == programs.EXIT:

@@ -19,7 +19,7 @@ from stockade.images.jailed.tars import members, opened
 
 WHITEOUT, OPAQUE, XATTR = ".wh.", ".wh..wh..opq", "SCHILY.xattr."
 _KEPT_XATTRS = tuple(XATTR + start for start in ("user.", "security.capability", "system.posix_acl_"))
-_MAX_ID, _MAX_NAME_BYTES, _MAX_PATH_BYTES, _MAX_LINKS = 65535, 255, 4000, 40
+_MAX_ID, _MAX_NAME_BYTES, _MAX_PATH_BYTES, _MAX_LINKS = (1 << 31) - 2, 255, 4000, 40
 # With these options it writes each file as it arrives, and needs no room but the disk itself.
 _MKFS = ("mkfs.erofs", "--quiet", "--tar=f", "--aufs", "--sort=none", "-Enoinline_data", "-b4096", "-Uclear")
 
