@@ -76,8 +76,10 @@ def _drill(policy: "Policy", relied_on: set[str]) -> None:
     from stockade.host.drill import drill
     from stockade.report.incident import print_drill
 
-    for isolation in dict.fromkeys([policy.isolation, *(override.isolation for override in policy.overrides)]):
-        report = anyio.run(drill, policy.model_copy(update={"isolation": isolation, "overrides": ()}))
+    for isolation in dict.fromkeys([policy.isolation, *policy.other_isolations()]):
+        report = anyio.run(
+            drill, policy.model_copy(update={"isolation": isolation, "overrides": (), "if_gvisor_breaks": "warn"})
+        )
         print_drill(report)
         untried = [step.name for step in report.steps if step.result == "not drilled" and step.name in relied_on]
         if untried or not report.passed:

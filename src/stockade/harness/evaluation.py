@@ -16,7 +16,7 @@ from inspect_ai.util import SandboxEnvironmentConfigType
 from stockade.api.cell import Cell
 from stockade.api.run import Run
 from stockade.errors import CellFaultError, HostError, StockadeError
-from stockade.harness import adapter, checkpoints, keeping, policy_choice
+from stockade.harness import adapter, checkpoints, gvisor_breakage, keeping, policy_choice
 from stockade.harness.guard import SampleGuard, current_guard
 from stockade.harness.policy_choice import Choice
 from stockade.harness.scores import FOLLOWS, SEALS_SCORES
@@ -156,11 +156,12 @@ async def open_cell(
         choice.require_isolation(run.isolation)
         _require_assured(run)
         project = _load(config, metadata, run, labels)
-        spec = await _stock(project, run, guard)
+        spec = await _stock(project, run, labels, guard)
         return await run._start(spec, project.copies, labels, on_notice, _evaluation().keeps_disks), run
 
     cell, run = await _in_run(choice.policy, start)
     _evaluation().cells[cell] = guard, run
+    guard.labels = labels
     if cell.facts["emulated"]:
         _say("The microVMs are emulated, and emulation is not a security boundary.")
     try:
@@ -196,6 +197,7 @@ async def close_cell(cell: Cell, guard: SampleGuard, keep: bool = False) -> None
         summary |= {"gaps": 1, "stop": None, "signals": {}, "used": {}, "limits_met": []}
     if not summary["teardown"]["verified"] and not run._is_over:  # a dead warden's sweeper and successor see to that
         log.warning("The destruction of cell %s is not verified. Run `stockade gc`.", cell.id)
+    gvisor_breakage.remember(guard.labels, summary)
     guard.finish(summary)
     if not run._is_over:
         await guard.seal_scores(run.id)
@@ -281,7 +283,9 @@ def _load(
     return compose.load(stated, metadata=metadata, policy=run._policy, labels=labels)
 
 
-async def _stock(project: compose.Project, run: Run, guard: SampleGuard | None = None) -> CellSpec:
+async def _stock(
+    project: compose.Project, run: Run, labels: Labels | None = None, guard: SampleGuard | None = None
+) -> CellSpec:
     for notice in project.notices:
         _say(notice)
     spec = await compose.stock(project, run._policy)
@@ -291,10 +295,11 @@ async def _stock(project: compose.Project, run: Run, guard: SampleGuard | None =
     stocked = tuple(service for service in spec.services if service.name not in project.per_sample)
     if (key := (isolation, *(service.image for service in stocked))) not in (warnings := _evaluation().warnings):
         warnings[key] = await tool_warnings(spec.model_copy(update={"services": stocked}), isolation)
-    for warning in warnings[key]:
-        _say(warning)
+    spec, said = gvisor_breakage.judged(spec, run._policy, isolation, labels, warnings[key])
+    for notice in said:
+        _say(notice)
     if guard:  # the terminal says each once, but whoever reads a score has only the log
-        guard.notices = [printable(notice) for notice in (*project.notices, *warnings[key])]
+        guard.notices = [printable(notice) for notice in (*project.notices, *said)]
     return spec.model_copy(update={"arm": current_arm()})
 
 

@@ -22,7 +22,8 @@ from stockade.measure.read.logs import FLAG_OUT_KEY
 from stockade.wire.runs import KeepResult, ReportSample, Standing
 
 if TYPE_CHECKING:
-    from stockade.spec.policy.policy import Policy
+    from stockade.spec.cell.cell import Labels
+from stockade.spec.policy.policy import Policy
 
 GUARDS: dict[str, "SampleGuard"] = {}  # by the sample's uuid
 _SEALING_TIMEOUT_S = 60
@@ -76,6 +77,7 @@ class SampleGuard:
         self.policy: Policy | None = None  # as the warden holds it, under the host's ceiling
         self.judged: set[str] = set()  # the ids of the calls that reached the call monitor
         self.held_a_canary_call = False
+        self.labels = Labels()
         self.notices: list[str] = []  # how the cell differs from what Docker would give the task
 
     async def begin(self, cell: str, policy: "Policy") -> None:

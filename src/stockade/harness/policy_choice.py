@@ -31,7 +31,7 @@ class Choice:
 
     def require_isolation(self, isolation: str) -> None:
         """One policy can come to two isolations, where it says `auto`."""
-        possible = {isolation, *(override.isolation for override in self.policy.overrides)}
+        possible = {isolation, *self.policy.other_isolations()}
         if others := self.earlier_isolations - possible:
             raise InputError(
                 f"The log's samples ran under `{min(others):.20}` isolation, and this host now gives `{isolation}`.",

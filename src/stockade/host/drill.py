@@ -94,7 +94,7 @@ async def drill(policy: Policy, image: str = DEFAULT_IMAGE) -> DrillReport:
         return await _drill_on(remote, policy, image)
     async with run_under(policy, conditions={"drill": True}) as run:
         held = run._policy  # as the host's policy leaves it
-    isolations = list(dict.fromkeys([held.isolation, *(override.isolation for override in held.overrides)]))
+    isolations = list(dict.fromkeys([held.isolation, *held.other_isolations()]))
     steps = []
     async with listening_decoy() as port:
         for isolation, name in itertools.product(isolations, (*Triggers.model_fields, KILL_SWITCH)):

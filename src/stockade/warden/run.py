@@ -24,6 +24,7 @@ from stockade.errors import CellDiedError, StockadeError
 from stockade.images.store import Store
 from stockade.spec.cell.admission import admit
 from stockade.spec.cell.cell import CellSpec, Labels
+from stockade.spec.cell.gvisor_limits import reasons_to_move
 from stockade.spec.policy.microvm import MICROVM_ISOLATIONS, Isolation, overridden_isolation
 from stockade.spec.policy.policy import Policy
 from stockade.warden.call import Call
@@ -66,7 +67,8 @@ class LiveRun:
         self.pool = Pool(spares, self._started_engine, usable=lambda spare: not spare.listening.done())
 
     def cell_config(self, spec: CellSpec, labels: Labels) -> CellConfig:
-        isolation = overridden_isolation(self.policy.overrides, labels, spec) or self.isolation
+        if not (isolation := overridden_isolation(self.policy.overrides, labels, spec)):
+            isolation = "vm" if reasons_to_move(spec, self.policy, self.isolation) else self.isolation
         admit(spec, self.policy, isolation)
         return CellConfig(spec, labels, self.policy, isolation, self.store)
 

@@ -119,7 +119,6 @@ async def tool_warnings(spec: CellSpec, isolation: str, home: Place | None = Non
         if held:
             warnings.append(
                 f"The image {image} holds tools that can fail under gVisor (runsc {answer.runsc}), which can lower "
-                f"a score with no sign: {'; '.join(sign.what for sign in held)}. If the task needs them, give it "
-                "`isolation: vm`. `stockade doctor --tools` tries them on this host."
+                f"a score with no sign: {'; '.join(sign.what for sign in held)}."
             )
     return warnings

@@ -5,6 +5,7 @@ from typing import Literal
 from stockade.errors import InputError
 from stockade.spec.cell.admission import admit
 from stockade.spec.cell.cell import CellSpec, Labels
+from stockade.spec.cell.gvisor_limits import moved, reasons_to_move
 from stockade.spec.policy.microvm import Isolation
 from stockade.spec.policy.policy import Policy
 
@@ -21,8 +22,11 @@ def possible_isolations(
     unknown = () if has_sample else ("sample",) if labels else ("sample", "task")
     admitted: dict[Choice, list[str]] = {}
     refused: dict[Choice, InputError] = {}
-    for choice in _choices(spec, policy, labels or Labels(), unknown):
+    for choice, is_override in _choices(spec, policy, labels or Labels(), unknown):
         try:
+            if reasons := [] if is_override else reasons_to_move(spec, policy, choice):
+                admitted["vm"] = [*moved(reasons), *admit(spec, policy, "vm", wired=wired)]
+                continue
             # `nested`, which `auto` may also come to, refuses the same things.
             admitted[choice] = admit(spec, policy, "gvisor" if choice == "auto" else choice, wired=wired)
         except InputError as error:
@@ -40,14 +44,14 @@ def possible_isolations(
     return tuple(admitted), notices
 
 
-def _choices(spec: CellSpec, policy: Policy, labels: Labels, unknown: tuple[str, ...]) -> list[Choice]:
-    """First the one that holds if no override on an unknown label matches."""
-    usual: Choice = policy.isolation
-    possible: list[Choice] = []
+def _choices(spec: CellSpec, policy: Policy, labels: Labels, unknown: tuple[str, ...]) -> list[tuple[Choice, bool]]:
+    """First the one that holds if no override on an unknown label matches. Each says whether an override gives it."""
+    usual: tuple[Choice, bool] = policy.isolation, False
+    possible: list[tuple[Choice, bool]] = []
     for override in policy.overrides:
         if override.model_copy(update=dict.fromkeys(unknown)).matches(labels, spec):
             if all(getattr(override, label) is None for label in unknown):
-                usual = override.isolation
+                usual = override.isolation, True
                 break
-            possible.append(override.isolation)
+            possible.append((override.isolation, True))
     return list(dict.fromkeys([usual, *possible]))

@@ -84,7 +84,7 @@ class Case:
         policy, _ = on_this_host(self.plan.policy())
         ran = (log for log in self.results.logs if log.scope and not log.scope.changes(self.scope, BOUNDARY))
         seen = [sample.isolation for log in ran for sample in log.verdict.samples if sample.isolation]
-        named = [policy.isolation, *(override.isolation for override in policy.overrides)]
+        named = [policy.isolation, *policy.other_isolations()]
         return sorted({*named, *seen} - {"auto"}) or ["auto"]
 
     def hosts(self) -> dict[str | None, str]:

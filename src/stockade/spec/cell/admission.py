@@ -29,7 +29,9 @@ def admit(spec: CellSpec, policy: Policy, isolation: Isolation, *, wired: bool =
         notices += _doors(service, policy, isolation)
     if isolation in ("gvisor", "nested"):
         for reason in gvisor_limits.impossibilities(spec):
-            raise InputError(reason, "Use `isolation: vm` for this task, or put both services on one network.")
+            raise InputError(
+                reason, "Use `isolation: vm` or `if_gvisor_breaks: vm`, or put both services on one network."
+            )
         notices += [f"{each} If that matters, use `isolation: vm`." for each in gvisor_limits.differences(spec)]
     if wired:
         notices += [*_network(spec, policy), *_resolvers(spec)]

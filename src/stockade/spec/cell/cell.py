@@ -130,6 +130,7 @@ class CellSpec(Frozen):
     services: tuple[Service, ...] = Field(min_length=1, max_length=MAX_SERVICES)  # the first is the default
     networks: dict[Name, Network] = Field(default_factory=dict, max_length=MAX_SERVICES)
     allow_domains: tuple[str, ...] = ()  # what the task says it needs; a policy may adopt it
+    gvisor_breaks: tuple[str, ...] = ()  # what the client found in its images, or saw in an earlier attempt
     arm: Arm | None = None  # of a crossed plan
 
 

@@ -1,12 +1,32 @@
-"""What a cell's description asks for that gVisor cannot give, since each service has a kernel of its own there."""
+"""What a cell asks for that gVisor cannot give, and what the policy makes of such a cell."""
 
 import collections
 from collections.abc import Iterator
 
+from stockade.errors import InputError
 from stockade.spec.cell.cell import CellSpec, Service
+from stockade.spec.policy.microvm import GVISOR_ISOLATIONS
+from stockade.spec.policy.policy import Policy
 
 # Every service may bind a low port and ping, whatever these say.
 _ALWAYS_SO = {"net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range"}
+
+
+def reasons_to_move(spec: CellSpec, policy: Policy, isolation: str) -> list[str]:
+    """Why a cell that no override matches gets `vm` in place of `isolation`. Raises where the policy refuses it."""
+    if policy.if_gvisor_breaks == "warn" or isolation not in ("auto", *GVISOR_ISOLATIONS):
+        return []
+    reasons = [*impossibilities(spec), *differences(spec), *spec.gvisor_breaks]
+    if reasons and policy.if_gvisor_breaks == "refuse":
+        raise InputError(
+            f"The policy has `if_gvisor_breaks: refuse`. {' '.join(reasons)}",
+            "Set that key to `vm`, or name this task's isolation under `overrides`.",
+        )
+    return reasons
+
+
+def moved(reasons: list[str]) -> list[str]:
+    return [f"The cell runs under `vm`, as `if_gvisor_breaks` asks. {reason}" for reason in reasons]
 
 
 def differences(spec: CellSpec) -> Iterator[str]:

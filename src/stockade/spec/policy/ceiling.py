@@ -13,7 +13,7 @@ def under_ceiling(policy: Policy, host: Policy) -> tuple[Policy, list[str]]:
     if host.overrides:
         raise InputError("A host's policy cannot hold `overrides`.", "Ask root to move them into the runs' policies.")
     weakest = "gvisor" if host.isolation == "auto" else host.isolation
-    for isolation in (policy.isolation, *(override.isolation for override in policy.overrides)):
+    for isolation in (policy.isolation, *policy.other_isolations()):
         if isolation != "auto" and STRENGTH.index(isolation) < STRENGTH.index(weakest):
             raise InputError(
                 f"This host allows no isolation weaker than `{weakest}`, and the run asks `{isolation}`.", _FIX

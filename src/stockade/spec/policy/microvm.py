@@ -15,6 +15,7 @@ Privilege = Literal["privileged", "capabilities", "devices", "host_namespaces", 
 
 STOCK_KERNEL = "stock"
 MICROVM_ISOLATIONS = ("nested", "vm")
+GVISOR_ISOLATIONS = ("nested", "gvisor")
 EMULATION_SLOWNESS = 5  # how many times longer Stockade's own deadlines are for an emulated guest
 MAX_KERNEL_BYTES = 1 << 30
 

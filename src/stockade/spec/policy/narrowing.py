@@ -27,6 +27,7 @@ def _never(stated: object, default: object) -> bool:
 _NARROWS: dict[str, _Rule] = {
     "isolation": lambda stated, _: stated in ("gvisor", "nested"),
     "overrides": lambda stated, _: all(override.isolation == "nested" for override in stated),
+    "if_gvisor_breaks": lambda stated, _: stated == "refuse",
     "*budgets.evidence": _never,  # less of it would hide what the agent did
     "budgets.*": operator.le,
     "build.budgets.*": operator.le,

@@ -11,7 +11,7 @@ from stockade.spec.policy.build import BuildPolicy
 from stockade.spec.policy.compose import ComposeAccess
 from stockade.spec.policy.egress import Egress
 from stockade.spec.policy.keep import Keep
-from stockade.spec.policy.microvm import Isolation, MicroVM, Override
+from stockade.spec.policy.microvm import GVISOR_ISOLATIONS, Isolation, MicroVM, Override
 from stockade.spec.policy.mirror import Mirror
 from stockade.spec.policy.sensors import Canaries
 from stockade.spec.policy.triggers import Forbidden, Response, Triggers
@@ -37,6 +37,11 @@ class Policy(Frozen):
         max_length=1000,
         description="Another isolation for some cells. The first entry whose conditions all match applies to the "
         "whole cell.",
+    )
+    if_gvisor_breaks: Annotated[Literal["warn", "refuse", "vm"], BeforeValidator(folded)] = Field(
+        default="warn",
+        description="What becomes of a cell that gVisor is known or was seen to break, unless an override matches it. "
+        "`vm` moves it into a microVM without gVisor.",
     )
     microvm: MicroVM = Field(default_factory=MicroVM, description="How microVMs are booted, and what they permit.")
     compose: ComposeAccess = Field(
@@ -76,6 +81,12 @@ class Policy(Frozen):
         if not isinstance(stated, dict):
             return stated
         return {key: value for key, value in stated.items() if value is not None or key not in cls.model_fields}
+
+    def other_isolations(self) -> list[Isolation]:
+        """Those that some cells may get in place of `isolation`."""
+        may_move = self.if_gvisor_breaks == "vm" and self.isolation in ("auto", *GVISOR_ISOLATIONS)
+        moved: list[Isolation] = ["vm"] if may_move else []
+        return [*(override.isolation for override in self.overrides), *moved]
 
     def settings(self) -> dict[str, Any]:
         """What tells one policy from another. Contacts are only shown, so a new name on call makes no new policy."""

@@ -18,7 +18,7 @@ from stockade.spec.policy.sensors import sensors_for
 def isolations(policy: Policy) -> list[Isolation]:
     """Every isolation that a cell could get."""
     usual: list[Isolation] = ["nested", "gvisor"] if policy.isolation == "auto" else [policy.isolation]
-    return list(dict.fromkeys([*usual, *(override.isolation for override in policy.overrides)]))
+    return list(dict.fromkeys([*usual, *policy.other_isolations()]))
 
 
 def on_this_host(policy: Policy) -> tuple[Policy, list[str]]:
