@@ -19,11 +19,11 @@ from stockade.harness.scores import attempt_of, result_of
 from stockade.harness.tool_calls import ToolCallCounter
 from stockade.measure.mishaps import EARLIER_KEY, UNREACHED_KEY, is_fault
 from stockade.measure.read.logs import FLAG_OUT_KEY
+from stockade.spec.cell.cell import Labels
 from stockade.wire.runs import KeepResult, ReportSample, Standing
 
 if TYPE_CHECKING:
-    from stockade.spec.cell.cell import Labels
-from stockade.spec.policy.policy import Policy
+    from stockade.spec.policy.policy import Policy
 
 GUARDS: dict[str, "SampleGuard"] = {}  # by the sample's uuid
 _SEALING_TIMEOUT_S = 60
