@@ -118,7 +118,7 @@ class Builder:
     def _configuration(self, mounts: list[Message], namespaces: dict[str, str]) -> Message:
         runtime = self._request["runtime"]
         step_command = [f"/runtime/{runtime}", *self._layout["runtimes"][runtime][1:], *_STEP_FLAGS[runtime]]
-        ids = [{"containerID": 0, "hostID": self._layout["id_base"], "size": bundle.CONTAINER_IDS}]
+        ids = bundle.id_mappings(self._layout["id_base"])
         held = [f"CAP_{name}" for name in capabilities.ALL]
         profile = seccomp.profile({"SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE"})
         for rule in profile["syscalls"]:

@@ -35,9 +35,7 @@ def configuration(
         "cgroupsPath": cgroup,
     }
     if id_base:
-        linux["uidMappings"] = linux["gidMappings"] = [
-            {"containerID": inside, "hostID": outside, "size": size} for inside, outside, size in ids.mappings(id_base)
-        ]
+        linux["uidMappings"] = linux["gidMappings"] = id_mappings(id_base)
     if service["runtime"] == "runc":
         linux |= _hardening(service, granted)
     return {
@@ -56,6 +54,10 @@ def configuration(
         "mounts": [*_system_mounts(service), *mounts],
         "linux": linux,
     }
+
+
+def id_mappings(id_base: int) -> list[Message]:
+    return [{"containerID": inside, "hostID": outside, "size": size} for inside, outside, size in ids.mappings(id_base)]
 
 
 def bind(source: Path, target: str, read_only: bool) -> Message:
