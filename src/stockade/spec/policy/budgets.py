@@ -47,8 +47,8 @@ class Budgets(_Limits):
     memory: Size = Field(
         2 << 30,
         ge=64 << 20,
-        description="At the limit, runc kills a process and the command's stderr says so. Under gVisor the whole "
-        "service dies.",
+        description="At the limit, a process is killed and the command's stderr says so. Under gVisor, a whole service "
+        "can die if several share the budget.",
     )
     cpus: float = Field(2.0, ge=0.01, le=1024, description="At the limit, the cell is slowed.")
     processes: Count = Field(
