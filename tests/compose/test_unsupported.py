@@ -15,13 +15,14 @@ PROBLEMS = {
     "`gpus`": {"gpus": "all"},
     "`external_links`": {"external_links": ["other"]},
     "`imagine`": {"imagine": "x"},
-    "`replicas`": {"deploy": {"replicas": 2}},
+    "replicas`": {"deploy": {"replicas": 2}},
     "intervall`": {"healthcheck": {"test": "true", "intervall": "1s"}},
     "`pid`": {"pid": "service:other"},
     "apparmor": {"security_opt": ["no-new-privileges", "apparmor=unconfined"]},
     "container:other": {"network_mode": "container:other"},
     "privileged: true": {"privileged": True},
     "SYS_ADMIN": {"cap_add": ["CHOWN", "SYS_ADMIN"]},
+    "/outside": {"volumes": ["/outside:/x", "/anonymous"]},
     "windows": {"platform": "windows/amd64"},
 }
 _SOME = st.sets(st.sampled_from(sorted(PROBLEMS)))

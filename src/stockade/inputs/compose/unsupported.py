@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -61,6 +62,7 @@ class Survey:
             yield from _keys(schema.Service, service, where)
             if name in started:
                 yield from self._values(str(name), service, source, has_runc)
+                yield from self._binds(service, where, directory)
         for include in data["include"] if isinstance(data.get("include"), list) else ():
             written = include.get("path") if isinstance(include, dict) else include
             with contextlib.suppress(InputError):
@@ -83,6 +85,18 @@ class Survey:
                 lone = {"image": "any", "x-default": "true", **own, key: part}
                 if refusal := self._refusal({name: lone, **beside}, source):
                     yield refusal
+
+    def _binds(self, service: dict[str, Any], where: str, directory: Path) -> Iterator[InputError]:
+        for each in service["volumes"] if isinstance(service.get("volumes"), list) else ():
+            try:
+                volume = schema.Service.model_validate({"volumes": [each]}).volumes[0]
+            except (InputError, ValidationError):
+                continue  # `_keys` has named it
+            if volume.type == "bind" and volume.source and "$" not in str(each):
+                try:
+                    self.files.vet(os.path.expanduser(volume.source), directory)
+                except InputError as error:
+                    yield InputError(f"{where}: {error.message}", error.fix)
 
     def _refusal(self, services: dict[str, Any], source: str) -> InputError | None:
         self._trials += 1
