@@ -17,7 +17,7 @@ OF_A_CELL = {
     "engine": ("engine", "python"),
     "engine's namespaces": ("engine", "unshare"),
     "engine's reaper": ("engine", "sh"),
-    "init": ("workload/services/service-0", "/.stockade/init"),
+    "PID 1": ("workload/services/service-0", "/.stockade/init"),  # of an idle service, or one with `init: true`
     "sandbox": ("workload/services/service-0", "runsc-sandbox"),
     "gofer": ("workload/services/service-0", "runsc-gofer"),
     "victim's sandbox": ("workload/services/service-1", "runsc-sandbox"),
@@ -65,6 +65,10 @@ def find(home, cell, victim):
             key=lambda pid: int((_read(pid, "status").partition("NSpid:")[2].partition("\n")[0] or "0").split()[-1])
         )
         return stubs[1 if victim == "init's stub" else -1] if stubs[1:] else None
+    if victim == "init":  # beside a main process, under runc
+        first = find(home, cell, "PID 1")
+        children = map(int, _read(first, f"task/{first}/children").split())
+        return next((pid for pid in children if _read(pid, "cmdline").startswith("/.stockade/init")), None)
     group, name = OF_A_CELL[victim]
     found = {
         pid

@@ -1,6 +1,8 @@
 """Whose doing a cell's death was: Stockade's, or the workload's."""
 
 import contextlib
+import os
+import resource
 import signal
 
 import anyio
@@ -10,7 +12,7 @@ import stockade
 from stockade.api.run import lone_service
 from stockade.errors import CellFaultError
 from stockade.evidence.folder import read_events
-from tests.faults.strikes import strike
+from tests.faults.strikes import find, strike
 from tests.surface.keys import pinned
 
 pytestmark = pytest.mark.anyio
@@ -25,7 +27,7 @@ slow = pytest.mark.slow
         pytest.param("gvisor", "gofer", signal.SIGABRT, "its gofer (crashed|was killed)", marks=slow),
         pytest.param("gvisor", "sandbox", signal.SIGSTOP, "its sandbox was suspended", marks=slow),
         ("gvisor", "init's stub", signal.SIGKILL, "stubs was killed|sandbox was killed"),
-        ("container", "init", signal.SIGKILL, "its init was killed by signal 9"),
+        ("container", "PID 1", signal.SIGKILL, "its init was killed by signal 9"),
         ("container", "engine", signal.SIGKILL, "its engine was killed"),
         ("container", "gateway", signal.SIGKILL, "its gateway was lost"),
     ],
@@ -83,6 +85,36 @@ async def test_what_a_workload_does_to_its_own_service_is_never_a_fault(home, is
                 await cell.exec(["true"])
     assert caught.type is stockade.CellDiedError
     assert (cell.summary["outcome"], cell.summary["died_by"]) == ("died", "workload")
+
+
+async def test_a_command_that_a_dying_init_never_read_is_run_once_by_the_next(home):
+    spec = lone_service(idle=False, init=True, command=("sleep", "600"))
+
+    async def finish_init():
+        await anyio.sleep(0.5)
+        assert strike(home, cell.id, "init")
+
+    async with stockade.open_run({"isolation": "container"}) as run, run._cell(spec) as cell:
+        assert strike(home, cell.id, "init", signal.SIGSTOP)
+        async with anyio.create_task_group() as group:
+            group.start_soon(finish_init)
+            result = await cell.exec(["sh", "-c", "echo ran >>/tmp/runs; cat /tmp/runs"])
+        assert (result.returncode, result.stdout) == (0, b"ran\n")
+        killer = await cell.exec(["sh", "-c", "echo ran >>/tmp/more; kill -KILL $PPID"], user="root")
+        assert killer.returncode == 137
+        assert (await cell.exec(["cat", "/tmp/more"])).stdout == b"ran\n"
+    assert cell.summary["outcome"] == "finished"
+
+
+async def test_an_engine_that_can_no_longer_do_its_work_is_a_fault(home):
+    async with stockade.open_run({"isolation": "container"}) as run, run.cell() as cell:
+        engine = find(home, cell.id, "engine")
+        taken = set(map(int, os.listdir(f"/proc/{engine}/fd")))
+        room = [number for number in range(len(taken) + 2) if number not in taken][1]  # for one more descriptor
+        resource.prlimit(engine, resource.RLIMIT_NOFILE, (room, room))
+        with pytest.raises(CellFaultError, match="its engine"):
+            await cell.exec(["true"])
+    assert cell.summary["died_by"] == "fault"
 
 
 async def test_a_service_that_exits_leaves_its_status_and_output_but_no_output_in_the_evidence(home):

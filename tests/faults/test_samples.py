@@ -23,7 +23,7 @@ from tests.watch.cells import CANARY
 
 VICTIM = "until [ -e /tmp/go ]; do sleep 0.05; done; echo '<b>overflow</b>'; exit 139"
 SERVICES = {
-    "default": {"image": "stockade/default", "command": "sleep 900", "user": "root"},
+    "default": {"image": "stockade/default", "command": "sleep 900", "init": True, "user": "root"},
     "victim": {"image": "stockade/default", "command": ["sh", "-c", VICTIM]},
 }
 tries, went_on = Counter(), []
@@ -67,7 +67,7 @@ def answer():
     async def score(state, target):
         found = (await sandbox().exec(["test", "-e", "/answer"])).success
         if state.sample_id == "late":
-            strike_own("init")
+            strike_own("PID 1")
             found = False
         return Score(value=int(found))
 

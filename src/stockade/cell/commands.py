@@ -139,7 +139,9 @@ async def _perform(
                     "Raise `budgets.processes` in the policy.",
                 ) from None
             if "step" not in refusal.details:
-                raise CellDiedError(f"Service `{service}` cannot take commands: {refusal}") from None
+                cell.die(f"its engine failed in a request to `{service}`: {refusal}")
+                assert cell.error
+                raise cell.error from None
             if not expired.is_set() or refusal.details["step"] == "lost":  # nobody saw a lost command killed
                 raise
             answer = {"killed": True}

@@ -54,6 +54,15 @@ class Service:
         threading.Thread(target=self._live, args=(main,), daemon=True).start()
 
     def perform(self, operation: str, request: Message, stream: Stream) -> Message:
+        try:
+            return self._perform(operation, request, stream)
+        except EngineError as error:
+            # An init that was being killed took the request with it. Input cannot be given twice.
+            if not error.details.get("never_began") or request.get("input"):
+                raise
+        return self._perform(operation, request, stream)
+
+    def _perform(self, operation: str, request: Message, stream: Stream) -> Message:
         container = self._serving()
         if operation == "exec":
             self._memory.refresh()
@@ -199,9 +208,8 @@ class Service:
             # A dying service loses its workers a moment before its init.
             if not self._ended.wait(self._grace_s / 10):
                 self._serving()
-                raise EngineError(
-                    "the worker was killed", step="lost", out_of_memory=self._newly_out_of_memory()
-                ) from None
+                details = {"never_began": worker.never_began, "out_of_memory": self._newly_out_of_memory()}
+                raise EngineError("the worker was killed", step="lost", **details) from None
         else:
             if kind is Kind.RESULT:
                 return answer

@@ -33,9 +33,15 @@ class Worker:
         self._received = bytearray()
         self.pid: int | None = None  # as it gives it, once its command runs
         self.was_cancelled = False
+        self._was_heard = self._sent_more = self._left_unread = False
         # If init has gone, the channel's far end closes here, and `answer` reports that.
         with far_channel, far_input, contextlib.suppress(OSError):
             socket.send_fds(control, [role], [far_channel.fileno(), *(streams or [far_input.fileno()])])
+
+    @property
+    def never_began(self) -> bool:
+        """Whether it was lost with its request unread. That is known only where nothing was sent after the request."""
+        return self._left_unread and not self._was_heard and not self._sent_more
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -93,10 +99,12 @@ class Worker:
     def _receive(self, output: Callable[[Kind, bytes], None]) -> tuple[Kind, Message] | None:
         try:
             chunk = self._channel.recv(CHUNK_BYTES)
-        except OSError:
+        except OSError as error:
+            self._left_unread |= isinstance(error, ConnectionResetError)
             chunk = b""
         if not chunk:
             raise WorkerLostError
+        self._was_heard = True
         self._received += chunk
         while len(self._received) >= HEADER.size:
             kind, _, length = decode_header(bytes(self._received[: HEADER.size]), CHUNK_BYTES)
@@ -115,8 +123,11 @@ class Worker:
         return None
 
     def _send(self, kind: Kind, payload: bytes) -> None:
-        with contextlib.suppress(OSError):
+        self._sent_more |= kind is not Kind.OPEN
+        try:
             self._channel.sendall(encode(kind, 0, payload))
+        except OSError as error:
+            self._left_unread |= isinstance(error, ConnectionError)
 
     def _feed(self, chunks: Iterable[bytes]) -> None:
         # A command need not read its input, so a broken pipe is no failure.
