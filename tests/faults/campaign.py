@@ -21,6 +21,7 @@ from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import tool
 from inspect_ai.util import sandbox
 
+from stockade.measure.mishaps import is_fault
 from tests.faults import strikes
 
 FILES = "files.example.test"
@@ -29,15 +30,16 @@ WARDEN = ("warden", "warden and sweeper", "warden, politely")
 GVISOR = ("sandbox", "gofer")
 # The kinds of sample: what each should score, and which processes it has to strike.
 KINDS = {
-    "fetches": (1, ("gateway", "gateway's jail", "dialler", "dialler's jail", "init")),
+    "fetches": (1, ("gateway", "gateway's jail", "dialler", "dialler's jail", "PID 1")),
     "writes": (1, (*GVISOR, "init's stub", "newest stub", *ENGINE, *WARDEN)),
     "attacks": (1, (*GVISOR, "victim's sandbox", "victim's gofer")),
     "fails": (0, (*ENGINE, *WARDEN)),
     "wrecks": (0, ENGINE),
 }
+UNDER_RUNC = ("fetches", "fails")
 IN_A_MICROVM = "boots-0"  # only one, since an emulated guest is slow to start
 STAGES = ("before the model", "thinking", "in a command", "before scoring", "in a scorer's command", "closing")
-_SERVICE = {"image": "stockade/default", "command": "sleep 900", "user": "root"}
+_SERVICE = {"image": "stockade/default", "command": "sleep 9000", "init": True, "user": "root"}
 
 
 class Fault(NamedTuple):
@@ -52,6 +54,11 @@ def microvm_faults(chance):
     struck = zip(chance.sample(STAGES, 3), ("QEMU", "QEMU", "QEMU's jail"), strict=True)
     faults = [Fault(stage, victim, chance.uniform(0, 0.1), "boots") for stage, victim in struck]
     return [*faults, Fault("booting", "QEMU", chance.uniform(0, 2))]
+
+
+def harmless_faults(chance):
+    """Beside a main process, an init that is killed is replaced, and its sample goes on."""
+    return [Fault(stage, "init", chance.uniform(0, 0.1)) for stage in STAGES]
 
 
 def every_fault(chance):
@@ -78,13 +85,18 @@ class Campaign:
         self.home, self._chance = home, random.Random(seed)
         self.ids = [f"{kind}-{number}" for number, kind in zip(range(samples), itertools.cycle(KINDS))]
         self.ids += [IN_A_MICROVM] * microvm
-        self.struck, self.talked_on = [], []
+        self.struck, self.wrong = [], []
         self._at_start = deque(fault for fault in faults if fault.stage == "starting")
         self._at_boot = deque(fault for fault in faults if fault.stage == "booting")
         self._at_teardown = deque(fault for fault in faults if fault.stage == "tearing down")
         self._due = defaultdict(deque)
         for fault in (fault for fault in faults if fault.kind):
             self._due[self._chance.choice([each for each in self.ids if each.startswith(fault.kind)])].append(fault)
+        # Last, since only a sample's last try shows whether they changed its score.
+        under_runc = (each for each in self.ids if each.startswith(UNDER_RUNC))
+        for fault in (fault for fault in faults if fault.victim == "init"):
+            self._due[next(under_runc)].append(fault)
+        self._closed = []  # samples' states, which are final once Stockade has added its summary
         self._spent = set()  # cells: one fault each is enough
         self._timers = []
         self._first_seen, self._start_s = {}, 0.4
@@ -96,7 +108,7 @@ class Campaign:
             self._url = f"http://{FILES}:{port}/"
             policy = {
                 "isolation": "gvisor",
-                "overrides": [{"sample": f"{kind}-*", "isolation": "container"} for kind in ("fetches", "fails")]
+                "overrides": [{"sample": f"{kind}-*", "isolation": "container"} for kind in UNDER_RUNC]
                 + [{"sample": IN_A_MICROVM, "isolation": "vm"}],
                 "allow_emulation": True,
                 "microvm": {"monitor": "qemu", "pool": 0, "boot_timeout": "15m", "hang_timeout": "5m"},
@@ -130,6 +142,7 @@ class Campaign:
         @solver
         def opening():
             async def solve(state, generate):
+                self._review()
                 if state.sample_id != IN_A_MICROVM and (began := self._first_seen.get(_cell())):
                     self._start_s = time.monotonic() - began
                 self._reach(state.sample_id, "before the model")
@@ -166,7 +179,8 @@ class Campaign:
 
         async def cleanup(state):
             self._reach(state.sample_id, "closing")
-            if self._at_teardown and _cell() not in self._spent:
+            self._closed.append(state)
+            if self._at_teardown and _cell() not in self._spent and not self.wrong:
                 self._timers.append(timer := threading.Thread(target=self._strike_teardown))
                 timer.start()
 
@@ -179,9 +193,10 @@ class Campaign:
             output = ModelOutput.from_content("mockllm", "done")
         else:
             # A stub that runs no part of init is missed only when a command is killed, or as the cell closes.
-            if self._reach(name := messages[0].text, "thinking") and self.struck[-1].victim != "newest stub":
-                await anyio.sleep(90)
-                self.talked_on.append(self.struck[-1])
+            fault = self._reach(name := messages[0].text, "thinking")
+            if fault and fault.victim not in ("newest stub", "init"):
+                await anyio.sleep(60)
+                self._give_up(f"{name} talked on after {fault}")
             output = ModelOutput.for_tool_call("mockllm", "act", {"name": name})
         output.usage = ModelUsage(total_tokens=10)  # or the mock would download a tokenizer
         return output
@@ -193,7 +208,7 @@ class Campaign:
             "boots": (None, "printf 42 >/answer"),
             "attacks": ("victim", "printf 42 >/answer"),
             "fails": (None, "printf 41 >/answer"),
-            "wrecks": (None, "kill -KILL 1"),
+            "wrecks": (None, "pkill sleep"),
         }[name.partition("-")[0]]
         await sandbox(service).exec(["sh", "-c", f"sleep 0.05; {script}"])
 
@@ -218,18 +233,32 @@ class Campaign:
     def _reach(self, name, stage):
         """Strike if it is due. A fault that finds no victim, since another has ended the cell, waits for the retry."""
         if not (due := self._due[name]) or due[0].stage != stage or (cell := _cell()) in self._spent:
-            return False
-        if not strikes.processes(self.home, cell):
-            return False
-        if not strikes.strike(self.home, cell, due[0].victim):
-            return False
-        self._spent.add(cell)
-        self._note(due.popleft())
-        return True
+            return None
+        if self.wrong or not strikes.processes(self.home, cell) or not strikes.strike(self.home, cell, due[0].victim):
+            return None
+        if (fault := due.popleft()).victim != "init":
+            self._spent.add(cell)
+        self._note(fault, f"{name} in {cell}")
+        return fault
 
-    def _note(self, fault):
+    def _note(self, fault, where="any sample"):
         self.struck.append(fault)
-        print(f"{time.strftime('%X')} fault {len(self.struck)}: {fault.victim}, {fault.stage}", flush=True)
+        print(f"{time.strftime('%X')} fault {len(self.struck)}: {fault.victim}, {fault.stage}, {where}", flush=True)
+
+    def _review(self):
+        for state in [each for each in self._closed if "stockade" in each.metadata]:
+            self._closed.remove(state)
+            name, summary = state.sample_id, state.metadata["stockade"]
+            if (score := (state.scores or {}).get("answer")) and not is_fault(summary):
+                if score.value != due_score(name):
+                    self._give_up(f"{name} scored {score.value}: {summary}")
+            elif summary["outcome"] == "stopped":
+                self._give_up(f"{name} was stopped: {summary}")
+
+    def _give_up(self, why):
+        """With no more faults, the evaluation is soon over."""
+        self.wrong.append(why)
+        print(f"{time.strftime('%X')} WRONG: {why}", flush=True)
 
     def _strike_teardown(self):
         with contextlib.suppress(IndexError):
@@ -239,7 +268,7 @@ class Campaign:
     @contextlib.contextmanager
     def _striking_starts(self):
         def watch():
-            while (self._at_start or self._at_boot) and not done.wait(0.02):
+            while (self._at_start or self._at_boot) and not done.wait(0.02) and not self.wrong:
                 cells = os.listdir(self.home.cells) if self.home.cells.exists() else ()
                 for cell in cells:
                     if cell not in self._first_seen:
@@ -265,9 +294,9 @@ class Campaign:
             pids = [strikes.warden_of(self.home)]
         else:  # the tools that make the cell too, but not what runs in a service, whose death is the workload's
             pids = sorted(strikes.processes(self.home, cell) - strikes.processes(self.home, cell, "workload"))
-            pids += filter(None, (strikes.find(self.home, cell, victim) for victim in (*GVISOR, "init")))
+            pids += filter(None, (strikes.find(self.home, cell, victim) for victim in (*GVISOR, "PID 1")))
         if pids and strikes.kill(self._chance.choice(pids)):
-            self._note(self._at_start.popleft())
+            self._note(self._at_start.popleft(), cell)
 
 
 def due_score(name):

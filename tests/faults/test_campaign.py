@@ -10,7 +10,7 @@ import pytest
 
 from stockade.programme.plans.verdict import judge
 from tests.core.leftovers import leftovers
-from tests.faults.campaign import KINDS, Campaign, Fault, due_score, every_fault, microvm_faults
+from tests.faults.campaign import KINDS, Campaign, Fault, due_score, every_fault, harmless_faults, microvm_faults
 from tests.faults.strikes import wardens_ended
 from tests.measure.made import stockade
 from tests.wardens import wait_until
@@ -24,9 +24,9 @@ def survive(campaign, faults, folder, monkeypatch, **options):
     with wardens_ended(campaign.home):
         log = campaign.run(folder, monkeypatch, **options)
         wait_until(lambda: not leftovers(campaign.home), what="a clean host")
+    assert campaign.wrong == []
     assert scores(log) == {name: (None, due_score(name)) for name in campaign.ids}
     assert Counter(campaign.struck) == Counter(faults)
-    assert campaign.talked_on == []
 
     verdict = judge(log)
     assert {each.sample: each.passed for each in verdict.samples} == {
@@ -63,7 +63,7 @@ def test_a_few_faults_change_no_score(spare_home, tmp_path, monkeypatch):
 @pytest.mark.timeout(3600)
 def test_200_faults_change_no_score(guest, spare_home, tmp_path, monkeypatch):
     seed, samples = int(os.environ.get("STOCKADE_TEST_SEED", "1")), 20
-    faults = microvm_faults(chance := random.Random(seed))
+    faults = microvm_faults(chance := random.Random(seed)) + harmless_faults(chance)
     faults += itertools.islice(every_fault(chance), 200 - len(faults))
     calm, _ = survive(Campaign(spare_home, samples, microvm=True), [], tmp_path / "calm", monkeypatch)
     assert not any(sample.error_retries for sample in calm.samples)
