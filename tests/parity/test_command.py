@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from inspect_ai import eval
+from inspect_ai.log import read_eval_log
 
 from stockade.programme.gates.records import open_record
 from stockade.programme.parity.result import Parity
@@ -50,6 +51,19 @@ def test_a_replay_tells_a_real_difference_from_flakiness(folder, monkeypatch, ca
     with opened(found["page"]) as page:
         assert "not supported" in page.inner_text("#differences")
         assert "isolation: vm" in page.inner_text("#overrides")
+
+
+def test_a_named_isolation_is_the_one_that_runs(folder):
+    """Two services that write to one volume are a reason to leave gVisor."""
+    service = "{image: stockade/default, command: sleep 600, volumes: ['shared:/shared']}"
+    Path("compose.yaml").write_text(f"services: {{default: {service}, other: {service}}}\nvolumes: {{shared: {{}}}}")
+    Path("policy.yaml").write_text("if_gvisor_breaks: vm")
+    sides = ("--baseline", "container", "--candidate", "gvisor", "--policy", "policy.yaml")
+    chosen = ("--sample-id", "plain", "--sample-id", "moody", "--max-samples", "1")
+    status, printed = stockade("parity", "trial.py", "-T", "scripted=true", *sides, *chosen, "--json")
+    found = pinned("parity", printed)
+    assert (status, found["isolations"]) == (0, ["gvisor"])
+    assert [read_eval_log(log, header_only=True).eval.config.max_samples for log in found["logs"]] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ def command(
     solver: Annotated[str | None, typer.Option(help="A solver in place of the task's own.")] = None,
     sample_id: Annotated[list[str] | None, typer.Option(help="Only this sample. Repeat it.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many samples.")] = None,
+    max_samples: Annotated[int | None, typer.Option(min=1, help="How many samples may run at once.")] = None,
     reruns: Annotated[int, typer.Option(min=1, max=20, help="How often a difference must come again.")] = 2,
     policy: PolicyFlag = None,
     out: Annotated[Path, typer.Option(help="Where the logs, the page and the sealed result go.")] = Path("parity"),
@@ -52,6 +53,7 @@ def command(
     subject = from_plan(Path(task)) if is_plan else from_flags(task, argument or [], solver, policy)
     if model:
         subject = dataclasses.replace(subject, model=model, options=subject.options | {"model_args": {}})
+    subject = dataclasses.replace(subject, options=subject.options | {"max_samples": max_samples})
     make_folder(out)
     # Hidden, since `report` and `gate` would take these logs for a measurement.
     log_dir = out.absolute() / ".parity-logs"

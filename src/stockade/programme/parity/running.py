@@ -83,8 +83,8 @@ class Comparison:
         subject = self._subject
         task = task_with(subject.load(), model=self._replay.model()) if self._replay else subject.load()
         policy = subject.policy
-        if side in ISOLATIONS:
-            policy = policy.model_copy(update={"isolation": side, "overrides": ()})
+        if side in ISOLATIONS:  # which every sample then gets, or the result would bear another's name
+            policy = policy.model_copy(update={"isolation": side, "overrides": (), "if_gvisor_breaks": "warn"})
         options: dict[str, Any] = subject.options | ({"model_args": {}} if self._replay else {})
         try:
             with briefed(policy, {"parity": side}) if is_ours(side) else contextlib.nullcontext():
