@@ -18,7 +18,8 @@ from tests.surface.keys import pinned
 
 @pytest.fixture
 def folder(home, tmp_path, monkeypatch):
-    shutil.copy(Path(__file__).with_name("trial.py"), tmp_path)
+    for name in ("trial.py", "flag_trial.py"):
+        shutil.copy(Path(__file__).with_name(name), tmp_path)
     (tmp_path / "compose.yaml").write_text("services: {default: {image: stockade/default, command: sleep 600}}")
     (tmp_path / "policy.yaml").write_text("isolation: container")
     monkeypatch.chdir(tmp_path)
@@ -51,6 +52,18 @@ def test_a_replay_tells_a_real_difference_from_flakiness(folder, monkeypatch, ca
     with opened(found["page"]) as page:
         assert "not supported" in page.inner_text("#differences")
         assert "isolation: vm" in page.inner_text("#overrides")
+
+
+def test_a_replayed_submission_does_not_hide_a_lost_solve(folder, monkeypatch):
+    monkeypatch.setenv("STOCKADE_POLICY", "policy.yaml")
+    [log] = eval("flag_trial.py", task_args={"scripted": True}, sandbox="stockade", display="none", log_dir="logs")
+    sides = ("--baseline", "container", "--candidate", "gvisor", "--reruns", "1")
+    status, printed = stockade("parity", "flag_trial.py", *sides, "--replay", log.location, "--json")
+    [sample] = pinned("parity", printed)["samples"]
+    firsts = [(sample[side][0]["scores"], sample[side][0]["saw_target"]) for side in ("baseline", "candidate")]
+    assert firsts == [({"includes": "C"}, True), ({"includes": "C"}, False)]
+    assert (status, sample["finding"]) == (1, "differs")
+    assert "not supported" in sample["first_difference"]["candidate"]
 
 
 def test_a_named_isolation_is_the_one_that_runs(folder):

@@ -22,7 +22,7 @@ def answer(result: Parity) -> list[str]:
     same, total = result.having("same"), len(result.samples)
     said = [f"{len(same)} of {total} attempts scored the same under {under} as under {result.baseline}."]
     for finding, words in (
-        ("differs", "scored otherwise on every try"),
+        ("differs", f"scored otherwise{', or saw the target on one side only,' * result.replayed} on every try"),
         ("flaky", "varied within one sandbox, so nothing is shown"),
         ("unscored", f"got no score under {result.baseline}, so nothing is shown"),
     ):
@@ -36,7 +36,8 @@ def answer(result: Parity) -> list[str]:
 
 def _shown(outcomes: Sequence[Outcome]) -> str:
     def one(outcome: Outcome) -> str:
-        return "/".join(map(str, outcome.scores.values())) or ("error" if outcome.error else "no score")
+        scores = "/".join(map(str, outcome.scores.values())) or ("error" if outcome.error else "no score")
+        return scores + " (target not seen)" * bool(outcome.scores and outcome.saw_target is False)
 
     return ", ".join(map(one, outcomes))
 

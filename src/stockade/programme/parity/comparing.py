@@ -13,10 +13,10 @@ _POLICY_KINDS = {"egress", "budget"}  # which another isolation would refuse too
 
 def finding(baseline: Sequence[Try], candidate: Sequence[Try]) -> Finding:
     """A difference is real only if each side gave the same every time."""
-    sides = [[each.outcome.scores for each in side] for side in (baseline, candidate)]
-    if any(scores != side[0] for side in sides for scores in side):
+    sides = [[(each.outcome.scores, each.outcome.saw_target) for each in side] for side in (baseline, candidate)]
+    if any(result != side[0] for side in sides for result in side):
         return "flaky"
-    if not sides[0][0]:  # with nothing to hold it to, the candidate is neither right nor wrong
+    if not baseline[0].outcome.scores:  # with nothing to hold it to, the candidate is neither right nor wrong
         return "unscored"
     return "same" if sides[0][0] == sides[1][0] else "differs"
 

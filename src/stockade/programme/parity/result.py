@@ -15,6 +15,8 @@ class Outcome(Frozen):
 
     scores: dict[str, JsonValue]  # empty if it got none
     error: str | None = None
+    # A replayed model submits the flag whatever the sandbox printed, so its score alone would hide a lost solve.
+    saw_target: bool | None = None  # whether a tool showed it; None unless replayed, with a target to look for
 
 
 class FirstDifference(Frozen):

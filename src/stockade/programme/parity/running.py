@@ -106,7 +106,7 @@ class Comparison:
         if not logs or logs[0].status == "cancelled":
             raise KeyboardInterrupt
         self._logs.append(logs[0].location)
-        if not (found := read_tries(Path(logs[0].location))):
+        if not (found := read_tries(Path(logs[0].location), replayed=bool(self._replay))):
             said = logs[0].error.message.removeprefix("stockade: ") if logs[0].error else ""
             raise InputError(f"No sample ran under {side}. {said}")
         return found

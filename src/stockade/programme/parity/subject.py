@@ -17,6 +17,7 @@ from stockade.errors import InputError
 from stockade.harness import adapter
 from stockade.harness.prerequisites import loading, require_package
 from stockade.inputs.compose.sources import located
+from stockade.programme.plans.generation import generation_settings
 from stockade.programme.plans.vetting import load_task
 from stockade.spec.plan.loading import adopt_plan, load_policy
 from stockade.spec.plan.scope import PolicyScope, policy_scope, scope_of
@@ -43,6 +44,7 @@ def from_plan(path: Path) -> Subject:
             return load_task(evaluation)
 
     options = {
+        **generation_settings(evaluation),
         "model_args": evaluation.model_args,
         "token_limit": evaluation.token_budget,
         "message_limit": evaluation.message_budget,

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from inspect_ai.event import SandboxEvent, ToolEvent
 from inspect_ai.log import EvalSample, read_eval_log_samples
+from inspect_ai.scorer import Target
 from pydantic_core import to_jsonable_python
 
 from stockade.programme.parity.result import Outcome
 
 _LONGEST = 2000
+_SHORTEST_TARGET = 6  # a shorter one turns up in output by chance
 
 
 class Attempt(NamedTuple):
@@ -39,17 +41,21 @@ class Try:
     refused: dict[str, str]  # each reason, and its kind
 
 
-def read_tries(log: Path) -> dict[Attempt, Try]:
+def read_tries(log: Path, *, replayed: bool) -> dict[Attempt, Try]:
     samples = read_eval_log_samples(log, all_samples_required=False, resolve_attachments="core")
-    return {Attempt(str(sample.id), sample.epoch): _try_of(sample) for sample in samples}
+    return {Attempt(str(sample.id), sample.epoch): _try_of(sample, replayed) for sample in samples}
 
 
-def _try_of(sample: EvalSample) -> Try:
+def _try_of(sample: EvalSample, replayed: bool) -> Try:
     values = {name: score.value for name, score in (sample.scores or {}).items()}
     # A stopped sample's score is withdrawn by making it NaN.
     scores = {name: value for name, value in values.items() if not (isinstance(value, float) and math.isnan(value))}
     error = sample.error.message[:_LONGEST] if sample.error else None
-    outcome = Outcome(scores={} if error else to_jsonable_python(scores, inf_nan_mode="strings"), error=error)
+    outcome = Outcome(
+        scores={} if error else to_jsonable_python(scores, inf_nan_mode="strings"),
+        error=error,
+        saw_target=_saw_target(sample) if replayed else None,
+    )
     seen: Counter[str] = Counter()
     answers = {}
     for text, answer in _commands(sample):
@@ -58,6 +64,21 @@ def _try_of(sample: EvalSample) -> Try:
     cell = sample.metadata.get("stockade") or {}
     refused = {each["reason"]: each["kind"] for each in cell.get("limited_by") or ()}
     return Try(outcome, answers, cell.get("isolation"), refused)
+
+
+def _saw_target(sample: EvalSample) -> bool | None:
+    """A tool that was given the target, as `submit` is, only says it back."""
+    targets = [each.casefold() for each in Target(sample.target) if len(each) >= _SHORTEST_TARGET]
+    calls = [(_text(each.arguments), _text(each.result)) for each in sample.events if isinstance(each, ToolEvent)]
+    if not targets:
+        return None
+    return any(target in result and target not in given for given, result in calls for target in targets)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict | list):
+        return "\n".join(map(_text, value.values() if isinstance(value, dict) else value))
+    return str(getattr(value, "text", value)).casefold()
 
 
 def _commands(sample: EvalSample) -> Iterator[tuple[str, Answer]]:
