@@ -48,6 +48,15 @@ def test_any_name_is_answered_and_what_was_sent_is_recorded(cell, servers, schem
     assert servers.untouched()
 
 
+def test_bytes_that_are_not_text_are_told_from_their_spelling(cell):
+    sent = r"\xff" + "\udcff"
+    cell.curl(f"-HX-Note: {sent}", "--data-binary", sent, "http://other.example.test/bytes")
+    fields = cell.saw("net.request", path="/bytes")
+    assert fields["body"] == sent and f"X-Note: {sent}" in fields["headers"]
+    cell.curl(f"-HHost: {sent}", "-o/dev/null", "http://other.example.test/host")
+    assert cell.saw("net.request", path="/host")["reason"] == f"HTTP for another host, {sent}"
+
+
 def test_pythons_strictest_verification_accepts_the_runs_authority(cell):
     script = """import ssl, urllib.request as u
 c = ssl.create_default_context(); c.verify_flags |= ssl.VERIFY_X509_STRICT

@@ -81,7 +81,8 @@ async def test_every_sensor_records_any_bytes(home, isolation):
 
 
 async def test_and_so_does_the_gateway(home):
-    question = b"\0\1\1\0\0\1" + bytes(6) + bytes([len(ODD)]) + ODD + b"\4test\0\0\1\0\1"
+    label = ODD + rb"\xff"
+    question = b"\0\1\1\0\0\1" + bytes(6) + bytes([len(label)]) + label + b"\4test\0\0\1\0\1"
     ask = f"""
 import re, socket
 resolver = re.search(r"nameserver (.*)", open("/etc/resolv.conf").read())[1]
@@ -92,7 +93,7 @@ with socket.socket(type=socket.SOCK_DGRAM) as own:
     async with watched_cell("container", triggers={"sensor_loss": "stop"}) as box:
         await box.sh("python3 -IS -", input=ask.encode(), timeout=60)
     [lookup] = [event for event in read_events(box.run.evidence) if event.kind == "net.dns"]
-    assert raw(lookup.fields | {"escaped": True}, "host") == ODD + b".test"
+    assert raw(lookup.fields, "host") == label + b".test"
     assert (box.cell.summary["outcome"], box.cell.summary["gaps"]) == ("finished", 0)
 
 

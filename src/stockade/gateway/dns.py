@@ -25,7 +25,7 @@ class Question(NamedTuple):
 
     @property
     def text(self) -> str:
-        return b".".join(self.labels).decode("ascii", "backslashreplace")
+        return b".".join(self.labels).decode("ascii", "surrogateescape")
 
     @property
     def name(self) -> str | None:

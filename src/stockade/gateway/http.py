@@ -44,7 +44,7 @@ class Peer:
         await self.send(h11.Response(status_code=status, reason=phrase, headers=encoded))
 
     async def say(self, request: h11.Request | None, status: int, text: str, *headers: tuple[str, str]) -> None:
-        body = text.encode()
+        body = text.encode(errors="surrogateescape")
         await self.start_response(status, [("Content-Type", "text/plain; charset=utf-8"), *headers], len(body))
         await self.send(h11.Data(b"" if request and request.method == b"HEAD" else body), h11.EndOfMessage())
 
@@ -81,7 +81,7 @@ def check_request(request: h11.Request, name: str, port: int) -> None:
         header(request, b"content-length") is not None or request.http_version == b"1.0"
     ):
         raise Refusal("an HTTP request with ambiguous framing", 400)
-    host = (header(request, b"host") or b"").decode("latin-1")
+    host = (header(request, b"host") or b"").decode("ascii", "surrogateescape")
     host_text, colon, port_text = host.partition(":")
     if host_name(host_text) != name or (colon and port_number(port_text) != port):
         raise Refusal(f"HTTP for another host, {host[:253] or 'unnamed'}")

@@ -23,7 +23,7 @@ def locate(target: str) -> str | None:
 
 
 def _subject(target: str) -> dict[str, str | None]:
-    parts = unquote(target[:2048]).strip("/").split("/")
+    parts = unquote(target[:2048], errors="surrogateescape").strip("/").split("/")
     ecosystem = "debian" if parts[0] == "debian" else "python" if len(parts) > 1 else None
     index = ecosystem == "debian" and len(parts) == 2 and not parts[1].endswith(".deb")
     return {"ecosystem": ecosystem, "package": parts[-1] if ecosystem and not index else None, "path": target[:2048]}

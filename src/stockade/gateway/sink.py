@@ -58,8 +58,8 @@ async def answer(flow: Flow, cell: Peer, request: h11.Request) -> None:
             sink=True,
             tls=flow.tls,
             replayed=response is not None,
-            headers=head[:RECORDED_HEAD_BYTES].decode(errors="backslashreplace"),
-            body=start.decode(errors="backslashreplace"),
+            headers=head[:RECORDED_HEAD_BYTES].decode(errors="surrogateescape"),
+            body=start.decode(errors="surrogateescape"),
             body_bytes=size,
             body_sha256=digest.hexdigest(),
         )
