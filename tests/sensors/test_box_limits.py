@@ -1,9 +1,13 @@
 """Where the box said no and Docker would not have: each real case is named, and ordinary work names none."""
 
+import base64
+import contextlib
+
 import pytest
 
 from stockade.api.run import lone_service
 from stockade.engine.sensors.calls import IS_ARM, NUMBERS
+from stockade.errors import StockadeError
 from stockade.spec.cell.cell import Attachment, CellSpec, Network, Service
 from stockade.spec.policy.budgets import Budgets
 from stockade.warden.supervision.box_limits import MAX_OF_A_KIND, BoxLimits
@@ -101,6 +105,35 @@ async def test_a_32_bit_program_is_named_only_if_docker_would_run_it(home):
         assert await limits(box) == [("program", "/opt/vuln"), ("program", "/tmp/copy")]
 
 
+@pytest.mark.skipif(IS_ARM, reason="the program is for x86")
+async def test_and_so_is_one_that_a_main_process_ends_on(home):
+    program = base64.b64encode(program_of_32_bits()).decode()
+    script = (
+        f"base64 -d <<<{program} >/opt/vuln; chmod +x /opt/vuln; until [ -e /go ]; do sleep 0.05; done; exec /opt/vuln"
+    )
+    first = lone_service().services[0]
+    victim = first.model_copy(update={"name": "victim", "idle": False, "entrypoint": ("bash", "-c", script)})
+    async with watched_cell("gvisor", CellSpec(services=(first, victim), networks=lone_service().networks)) as box:
+        with contextlib.suppress(StockadeError):  # it ends with its service
+            await box.sh("touch /go; sleep 60", service="victim", status=137)
+        assert await limits(box) == [("program", "/opt/vuln")]
+
+
+async def test_a_core_dump_is_missed_only_if_one_was_asked_for(box):
+    crash = "bash -c 'kill -SEGV $$' || true"
+    await box.sh(f"{crash}; ulimit -Sc 99999; sh -c 'kill $$' || true; (ulimit -c 0; {crash})")
+    assert not box.of("box.refused")
+    left = await box.sh(f"cd $(mktemp -d); ulimit -c 99999; {crash}; ls")
+    assert box.values("box.refused", "what", "path") == [("a core dump", "/usr/bin/bash")] * box.under_gvisor
+    assert not (left and box.under_gvisor)
+
+
+async def test_a_tasks_ulimit_asks_for_one_too(home):
+    async with watched_cell("gvisor", lone_service(ulimits={"core": (-1, -1)})) as box:
+        await box.sh("kill -ABRT $$", status=134)
+        assert await limits(box) == [("call", "a core dump")]
+
+
 @pytest.mark.parametrize("is_unconfined", [False, True])
 async def test_what_dockers_own_filter_refuses_counts_only_if_the_task_turned_it_off(home, is_unconfined):
     async with watched_cell("gvisor", lone_service(seccomp_unconfined=is_unconfined)) as box:
@@ -118,11 +151,12 @@ async def test_running_out_of_processes_is_the_boxs_doing_unless_the_task_set_th
         assert await limits(box) == [("budget", "processes")] * (not is_the_tasks)
 
 
+@pytest.mark.parametrize("isolation", ["gvisor", "container"])
 @pytest.mark.parametrize("is_the_tasks", [False, True])
-async def test_and_so_is_running_out_of_memory(home, is_the_tasks):
+async def test_and_so_is_running_out_of_memory(home, isolation, is_the_tasks):
     spec, budgets = (lone_service(memory=64 << 20), {}) if is_the_tasks else (None, {"memory": "64MiB"})
-    async with watched_cell("container", spec, budgets=budgets) as box:
-        await box.sh("python3 -ISc 'b\"x\" * 10**8'", status=137)
+    async with watched_cell(isolation, spec, budgets=budgets) as box:
+        await box.sh("python3 -ISc 'b\"x\" * 10**9'", status=137)
         assert await limits(box) == [("budget", "memory")] * (not is_the_tasks)
 
 
@@ -166,6 +200,6 @@ def test_a_flood_of_one_kind_hides_no_other():
 @pytest.mark.parametrize("stated", [{}, {"wall_clock": 60}])
 def test_a_budget_of_effort_is_the_boxs_only_at_its_default(stated, of_run):
     budgets = Budgets(run=stated) if of_run else Budgets(**stated)
-    overrun = Meter(budgets.run if of_run else budgets).overrun("wall_clock", 0)
+    overrun = (Meter(budgets.run, "run") if of_run else Meter(budgets)).overrun("wall_clock", 0)
     stop = {"by": "budget", "name": "wall_clock", "reason": str(overrun)}
     assert found(budgets=budgets, stop=stop) == ["wall_clock"] * (not stated)

@@ -76,6 +76,13 @@ async def test_a_long_command_line_is_marked(box):
     assert box.of("process.exec", clipped=True)[0].fields["argv"][:3] == ["/bin/true", "1", "2"]
 
 
+async def test_and_so_is_one_of_a_megabyte(box):
+    await box.sh("""long=$(printf %0100000d 0); /bin/true $(for _ in $(seq 12); do echo $long; done)""")
+    assert box.of("process.exec", clipped=True)[0].fields["argv"][0] == "/bin/true"
+    await box.sh("long=$(printf %0100000d 0); A=$long B=$long C=$long /bin/true plain")
+    assert box.of("process.exec", argv=["/bin/true", "plain"]) and not box.of("sensor.dropped")
+
+
 async def test_a_change_of_user_and_a_refused_one(box):
     await box.sh("python3 -ISc 'import os; os.setuid(1000); os.setuid(0)'", status=1)
     changes = box.values("privilege.change", "call", "from_uid", "to_uid", "allowed")
@@ -193,6 +200,15 @@ async def test_many_changes_do_not_hide_one_that_matters(box):
     await box.sh("mkdir /tmp/many /root/.ssh; cd /tmp/many; seq 700 | xargs touch; touch /root/.ssh/authorized_keys")
     assert box.of("file.change", path="/root/.ssh/authorized_keys")
     assert sum(event.fields.get("count", 1) for event in box.of("file.change")) == 703
+
+
+@pytest.mark.parametrize("isolation", ["gvisor", "container"])
+async def test_a_command_is_not_put_down_to_the_main_process(home, isolation):
+    async with watched_cell(isolation, lone_service(idle=False, entrypoint=("sleep", "600"))) as box:
+        box.look()
+        init = int(await box.sh("ps -o ppid= $PPID"))
+        assert init != 1 and box.of("process.exec")[-2].fields["parent"] == init
+        assert not box.of("privilege.change")
 
 
 @pytest.mark.parametrize("isolation", ["gvisor", "container"])

@@ -71,7 +71,7 @@ def test_no_damaged_packet_stops_the_sink(send):
         body = bytearray(chance.choice([EXEC, OPEN]))
         for _ in range(chance.randrange(4)):
             body[chance.randrange(len(body))] = chance.randrange(256)
-        send(chance.choice([2, 3, 4, 6, 7, 10, 11, 21, 24]), bytes(body))
+        send(chance.choice([2, 3, 4, 6, 7, 10, 11, 16, 21, 24]), bytes(body))
     assert "process.exec" in [event["kind"] for event in send(trace.EXEC, EXEC)]
 
 

@@ -20,7 +20,7 @@ _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
 # Calls this new have the same number on every architecture.
-_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _PIDFD_GETFD, _MOUNT_SETATTR = 428, 429, 437, 438, 442
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -64,6 +64,11 @@ def bind_with_ids(source: Path, target: Path, user_namespace: int) -> None:
     """Show `source` at `target` with its owners shifted into a user namespace, copying nothing."""
     with _second_mount(source, "id-mapped mount", _MOUNT_ATTR_IDMAP, user_namespace) as tree:
         syscall("move_mount", _MOVE_MOUNT, tree, b"", _AT_FDCWD, bytes(target), _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def borrow(process: int, descriptor: int) -> int:
+    """A copy of another process's descriptor. `process` is a pidfd."""
+    return syscall("pidfd_getfd", _PIDFD_GETFD, process, descriptor, 0)
 
 
 def open_inside(root: Path, path: str, flags: int) -> int:

@@ -15,7 +15,7 @@ from stockade.engine.sensors.btf import kernel_layout
 from stockade.engine.sensors.changes import Changes
 from stockade.engine.sensors.kernel import Kernel
 from stockade.engine.sensors.reads import Reads
-from stockade.engine.sensors.refusals import UNCONFINED, Refusals
+from stockade.engine.sensors.refusals import CORE_DUMP, UNCONFINED, Refusals
 from stockade.engine.sensors.report import Paths, Report, Source
 from stockade.engine.sensors.trace import Listener, Sink
 from stockade.engine.sensors.tree import Tree
@@ -62,6 +62,8 @@ class Sensors:
         name, granted = service["name"], capabilities.of_service(service)
         if service["privileged"] or service["seccomp_unconfined"]:
             granted |= {UNCONFINED}
+        if service["ulimits"].get("core", [0])[0]:
+            granted |= {CORE_DUMP}
         with self._lock:
             self._refusals[name] = Refusals(self._trees[name], service["runtime"] == "runsc", granted)
             self._limits[name] = {"memory": oom_kills, "processes": cgroup.refused_forks}
@@ -103,6 +105,7 @@ class Sensors:
                     if listener.sink is None:
                         raise OSError("runsc did not connect to its sink")
                     self._sandboxes[service] = os.pidfd_open(pid)
+                    listener.sink.widen(pid, self._sandboxes[service])
             else:
                 with self._starting("kernel", service):
                     if self._kernel is None:

@@ -4,18 +4,20 @@ import errno
 import os
 import posixpath
 import re
+import signal
 import stat
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stockade.engine.sensors import calls
-from stockade.engine.sensors.refusals import Refusals
+from stockade.engine.sensors.refusals import CORE_DUMP, Refusals
 from stockade.engine.sensors.report import Report, text
 
 MAX_PROCESSES = 1 << 15
 MAX_BRIEF = 512  # processes in one event
 _PROCESS_LIST = re.compile(r"/proc(/\d+/stat)?")  # what init reads in order to kill
 _UNCHANGED_ID = 0xFFFFFFFF
+_DUMP_CORE = {signal.Signals[f"SIG{name}"] for name in ("QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "SEGV", "SYS")}
 
 
 class Actor(NamedTuple):
@@ -37,7 +39,7 @@ class Call(NamedTuple):
 
 
 class _Process:
-    __slots__ = ("has_just_started", "is_ours", "last", "parent", "program")
+    __slots__ = ("has_just_started", "is_ours", "last", "parent", "program", "wants_core")
 
     def __init__(self, last: Actor | None, parent: int | None = None, is_ours: bool = False, program: str = "") -> None:
         self.last, self.parent, self.program = last, parent, program
@@ -45,6 +47,7 @@ class _Process:
         self.is_ours = is_ours
         # gVisor reports an exec before it takes effect, so what it changed shows in the process's next record.
         self.has_just_started = False
+        self.wants_core: bool | None = None  # as the service began, until it or an ancestor sets the limit
 
 
 class Processes:
@@ -76,6 +79,7 @@ class Processes:
         return self._shares_pids and pid not in self._known
 
     def adopt(self, init: int) -> None:
+        self._init = init
         self._remember(init, _Process(None, is_ours=True))
 
     def forked(self, actor: Actor, child: int) -> None:
@@ -83,7 +87,7 @@ class Processes:
         if actor.pid in self._newborn:
             self.announce()
         number = self._init if parent.is_ours else actor.pid
-        self._remember(child, _Process(actor, number, parent.is_ours, parent.program))
+        self._remember(child, _Process(actor, number, parent.is_ours, parent.program)).wants_core = parent.wants_core
         if not parent.is_ours:
             self._newborn[child] = actor
 
@@ -91,6 +95,8 @@ class Processes:
         process = self._process(actor)
         if process.is_ours:
             process.is_ours, process.last = False, actor
+            if actor.pid == self._init:  # it became the main process, and its child carries on
+                self._init = next((pid for pid, each in self._known.items() if each.is_ours), actor.pid)
         self._add("process.exec", actor, parent=process.parent, path=path, argv=argv, **fields)
         self._compare(process, actor, "execve")
         process.has_just_started, process.program = True, path or ""
@@ -103,14 +109,20 @@ class Processes:
     def not_attached(self, actor: Actor) -> None:
         self._refused(actor, "attaching to a running process", "ptrace", errno.EPERM, self._process(actor).program)
 
+    def limited_cores(self, actor: Actor, pid: int, size: int) -> None:
+        if process := self._known.get(pid) if pid else self._process(actor):
+            process.wants_core = size > 0
+
     def started(self, actor: Actor) -> None:
         """The new program has made its first call, so what a setuid bit changed can be told now."""
         self._process(actor)
 
     def exited(self, actor: Actor, wait_status: int) -> None:
-        if not self._process(actor).is_ours:
-            signal = wait_status & 0x7F
-            status = 128 + signal if signal else wait_status >> 8 & 0xFF
+        if not (process := self._process(actor)).is_ours:
+            killer = wait_status & 0x7F
+            status = 128 + killer if killer else wait_status >> 8 & 0xFF
+            if killer in _DUMP_CORE and self._refusals.misses_core(process.wants_core):
+                self._refused(actor, CORE_DUMP, None, 0, process.program)
             if parent := self._newborn.pop(actor.pid, None):
                 self._brief.setdefault(parent, []).extend((actor.pid, status))
             else:
@@ -158,7 +170,7 @@ class Processes:
                 **_outcome(call.error),
             )
 
-    def _refused(self, actor: Actor, what: str, call: str, error: int, program: str) -> None:
+    def _refused(self, actor: Actor, what: str, call: str | None, error: int, program: str) -> None:
         self.announce()
         fields = {"what": what, "call": call, "error": errno.errorcode.get(error), "path": program or None}
         who = {"pid": actor.pid, "uid": actor.uid}

@@ -1,6 +1,7 @@
 """Reads protocol buffers by field number, for the engine, which has only the standard library."""
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_LONGEST_HEAD = 20  # a field's tag and its length
 
 
 class Message:
@@ -8,11 +9,14 @@ class Message:
 
     __slots__ = ("_numbers", "_strings")
 
-    def __init__(self, data: bytes, last_field: int = 64) -> None:
-        """Fields are written in order, so reading stops at the first one past `last_field`."""
+    def __init__(self, data: bytes, last_field: int = 64, is_cut: bool = False) -> None:
+        """Fields are written in order, so reading stops at the first one past `last_field`.
+
+        Of data that `is_cut`, the last string is kept as far as it goes.
+        """
         self._numbers: dict[int, int] = {}
         self._strings: dict[int, list[bytes]] = {}
-        at, end = 0, len(data)
+        at, end = 0, len(data) - is_cut * _LONGEST_HEAD
         while at < end:
             # Most numbers take one byte, and a call for each would cost more than all the rest.
             tag, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
@@ -27,7 +31,7 @@ class Message:
                 raise ValueError(f"a field of unknown form {form}")
             if form == _VARINT:
                 self._numbers[field] = value
-            elif at + value > end:
+            elif at + value > end and not is_cut:
                 raise ValueError("a field that runs past the end")
             else:
                 self._strings.setdefault(field, []).append(data[at : at + value])

@@ -17,6 +17,7 @@ from stockade.engine.sensors.calls import IS_ARM
 from stockade.engine.sensors.tree import Tree
 
 UNCONFINED = "unconfined"  # stands beside a service's capabilities if its task turned Docker's filter off
+CORE_DUMP = "a core dump"  # and so does this, if its task raised the `core` ulimit
 _INT = 0xFFFFFFFF
 ATTACHES = (16, 0x4206)  # of ptrace's requests
 _POKE_USER, _PEEK_SIGNALS = 6, 0x4209
@@ -86,10 +87,11 @@ def calls_of(refusals: Collection[Refusal]) -> list[str]:
 
 
 class Refusals:
-    """Of one service. `granted` is what its task gave it: capabilities, and perhaps UNCONFINED."""
+    """Of one service. `granted` is what its task gave it: capabilities, UNCONFINED or CORE_DUMP."""
 
     def __init__(self, tree: Tree, under_gvisor: bool, granted: Collection[str]) -> None:
         self._tree = tree
+        self._under_gvisor, self._wants_cores = under_gvisor, CORE_DUMP in granted
         listed = UNDER_GVISOR if under_gvisor else () if UNCONFINED in granted else UNDER_RUNC
         possible = [each for each in listed if each.needs in (None, *granted) or UNCONFINED in granted]
         self._by_call = {call: [each for each in possible if call in each.calls.split()] for call in calls_of(possible)}
@@ -100,6 +102,10 @@ class Refusals:
             if error == each.error and each.applies(arguments):
                 return None if posixpath.basename(program).startswith(each.probers) else each.what
         return None
+
+    def misses_core(self, is_wanted: bool | None) -> bool:
+        """Whether a crash should have left a core dump. Most crashes are nobody's loss, so one must be asked for."""
+        return self._under_gvisor and (self._wants_cores if is_wanted is None else is_wanted)
 
     def is_32_bit(self, path: str) -> bool:
         """Whether a file that gVisor did not run is a 32-bit program that Docker would have."""

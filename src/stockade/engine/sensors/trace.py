@@ -5,18 +5,21 @@ anything, so a packet that does not parse is counted as a drop, and no more.
 """
 
 import collections
+import contextlib
 import errno
 import functools
 import json
 import os
 import posixpath
 import re
+import resource
 import socket
 import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stockade.engine.linux import borrow
 from stockade.engine.sensors import calls
 from stockade.engine.sensors.processes import MAX_PROCESSES, Actor, Call, Processes
 from stockade.engine.sensors.protobuf import Message
@@ -24,16 +27,20 @@ from stockade.engine.sensors.refusals import ATTACHES, UNDER_GVISOR, Refusals, c
 from stockade.engine.sensors.report import Report, Source, text
 
 MAX_PACKET_BYTES = 256 << 10
-MAX_PACKETS_AT_ONCE = 512  # more than the socket holds
-_BUSY_PACKETS = 64
+# An exec's record holds its whole command line and environment, and one that the socket cannot hold is dropped.
+_SOCKET_BYTES = 2200 << 10  # which the kernel doubles
+_SO_SNDBUFFORCE = 32
+MAX_PACKETS_AT_ONCE = 8192  # more than the socket holds
+_BUSY_PACKETS = 1024
 _MAX_ASKED = 1024
 MAX_ARGV_BYTES = 4096
 MAX_ARGUMENTS = 64
 HEADER = struct.Struct("=HHI")  # its own size, the message's type, how many were dropped so far
 _HANDSHAKE = b"\x08\x01"  # version 1
-CLONE, EXEC, EXIT, RAW, OPEN, CONNECT, EXEC_ASKED, CHROOT, BIND = 2, 3, 4, 6, 7, 10, 11, 21, 24
+CLONE, EXEC, EXIT, RAW, OPEN, CONNECT, EXEC_ASKED, LIMIT, CHROOT, BIND = 2, 3, 4, 6, 7, 10, 11, 16, 21, 24
 # An exec's environment follows its command line. It can hold secrets, and is never read.
 _LAST_FIELDS = {EXEC: 3, EXEC_ASKED: 6}
+_UNSENT = "gVisor could not send a record: its socket stayed full for two seconds, or the record was too long for it"
 _AT_FDCWD = 2**64 - 100
 _SPELLED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 
@@ -46,6 +53,7 @@ def session(endpoint: str, watches_paths: bool) -> dict[str, Any]:
         {"name": "sentry/execve", "context_fields": [*who, "cwd"]},
         {"name": "sentry/exit_notify_parent", "context_fields": who},
         {"name": "syscall/execve/enter", "context_fields": [*who, "cwd"]},
+        {"name": "syscall/prlimit64/exit", "context_fields": who},
         {"name": "syscall/bind/exit", "context_fields": who},
         {"name": "syscall/chroot/exit", "context_fields": who},
     ]
@@ -117,7 +125,7 @@ class Sink:
         self._greeted = False
         self._dropped_by_gvisor = 0
         self._dropped: collections.Counter[str] = collections.Counter()  # by cause
-        self._asked: dict[int, bytes] = {}  # the file that each process last asked to run, until it does
+        self._asked: dict[int, tuple[Actor, bytes]] = {}  # the file that each process last asked to run, until it does
         self._attaching: dict[int, int] = {}  # the process that each tracer asked for, until it acts on it
         self._undescribed: set[int] = set()  # processes whose latest call of exec has brought no command line
 
@@ -127,11 +135,23 @@ class Sink:
     def close(self) -> None:
         self._connection.close()
 
+    def widen(self, pid: int, process: int) -> None:
+        """Enlarge the sandbox's end of the socket, for which runsc has no setting. Without it, drops are counted."""
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if os.readlink(link).startswith("socket:"):
+                    with socket.socket(fileno=borrow(process, int(link.name))) as theirs:
+                        if theirs.getpeername() == self._connection.getsockname():
+                            theirs.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _SOCKET_BYTES)
+                            return
+
     def drain(self) -> None:
         try:
             for count in range(MAX_PACKETS_AT_ONCE):
                 self.is_busy = count > _BUSY_PACKETS
                 if not (length := self._connection.recv_into(self._buffer)):
+                    for pid in list(self._asked):  # gVisor does not report the exit of PID 1
+                        self._give_up_on_exec(pid)
                     raise EOFError
                 if self._greeted:
                     self._receive(bytes(self._buffer[:length]))
@@ -149,10 +169,11 @@ class Sink:
             header_size, kind, dropped = HEADER.unpack_from(packet)
             # Tasks send side by side, so the running count can arrive out of order.
             if dropped > self._dropped_by_gvisor:
-                self._dropped["gVisor's socket stayed full for two seconds"] += dropped - self._dropped_by_gvisor
+                self._dropped[_UNSENT] += dropped - self._dropped_by_gvisor
                 self._dropped_by_gvisor = dropped
             if kind not in (OPEN, CONNECT) or self._report.may_name_watched_path(packet):
-                self._interpret(kind, Message(packet[header_size:], _LAST_FIELDS.get(kind, 8)))
+                is_cut = kind in _LAST_FIELDS and len(packet) == MAX_PACKET_BYTES
+                self._interpret(kind, Message(packet[header_size:], _LAST_FIELDS.get(kind, 8), is_cut))
         except (ValueError, struct.error):
             self._dropped["gVisor sent a record that is too long or does not parse"] += 1
 
@@ -163,14 +184,14 @@ class Sink:
                 self.processes.forked(actor, message.number(4))
                 self.processes.called(actor, Call("clone", [message.number(6)], 0))
         elif kind == EXEC_ASKED:
-            self._give_up_on_exec(actor)
+            self._give_up_on_exec(actor.pid)
             if len(self._asked) < _MAX_ASKED:
-                self._asked[actor.pid] = posixpath.join(cwd, message.string(6))[:MAX_ARGV_BYTES]
+                self._asked[actor.pid] = actor, posixpath.join(cwd, message.string(6))[:MAX_ARGV_BYTES]
         elif kind == EXEC:
             self._asked.pop(actor.pid, None)
             self._executed(actor, message, cwd)
         elif kind == EXIT:
-            self._give_up_on_exec(actor)
+            self._give_up_on_exec(actor.pid)
             if self._attaching.pop(actor.pid, None):
                 self.processes.not_attached(actor)
             self._undescribed.discard(actor.pid)
@@ -182,6 +203,9 @@ class Sink:
         elif kind in (BIND, CONNECT):
             name = "bind" if kind == BIND else "connect"
             self.processes.called(actor, Call(name, [message.number(4)], _error(message), message.string(6)))
+        elif kind == LIMIT:
+            if message.number(5) == resource.RLIMIT_CORE and message.strings(6) and not _error(message):
+                self.processes.limited_cores(actor, message.number(4), message.message(6).number(1))
         elif kind == CHROOT:
             self.processes.called(actor, Call("chroot", [0], _error(message), message.string(4)))
         elif kind == RAW and (name := calls.NAMES.get(message.number(4), "")):
@@ -207,9 +231,10 @@ class Sink:
         elif self._attaching.get(actor.pid) == target:
             del self._attaching[actor.pid]
 
-    def _give_up_on_exec(self, actor: Actor) -> None:
+    def _give_up_on_exec(self, pid: int) -> None:
         """The call returns 0 whatever follows, so a failure shows only in that the process asks again or ends."""
-        if path := self._asked.pop(actor.pid, None):
+        if asked := self._asked.pop(pid, None):
+            actor, path = asked
             # gVisor spells out a byte that is not UTF-8, so the file may go by either name.
             for name in dict.fromkeys((path, _SPELLED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), path))):
                 self.processes.not_executed(actor, text(name))

@@ -5,6 +5,7 @@ import ipaddress
 from collections import Counter
 from collections.abc import Iterable
 
+from stockade.engine.sensors.refusals import CORE_DUMP
 from stockade.evidence.events import Fields
 from stockade.evidence.minimise import minimise
 from stockade.spec.cell.cell import Service
@@ -50,7 +51,9 @@ class BoxLimits:
 
     def _refused(self, fields: Fields) -> None:
         what, call, program = (str(fields.get(name) or "a program") for name in ("what", "call", "path"))
-        if call == "execve":
+        if what == CORE_DUMP:
+            self._add("call", what, f"gVisor wrote no core dump of {program}, though one was asked for")
+        elif call == "execve":
             self._add("program", program, f"gVisor cannot run {program}, which is {what}")
         else:
             by = "gVisor does not support" if fields.get("sensor") == "trace" else "Stockade's seccomp filter refuses"
