@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stockade.errors import InputError
-from stockade.inputs.dockerfile.context import context_digest, is_ignored, list_context, pack_context, read_rules
-from stockade.inputs.dockerfile.needs import read_needs
+from stockade.inputs.dockerfile.context import context_digest, list_context, pack_context
+from stockade.inputs.dockerfile.needs import EVERYTHING, read_needs
+from stockade.inputs.dockerfile.selection import Ignored
 from stockade.spec.cell.image import canonical
 from stockade.spec.files import read_text
 
@@ -43,16 +44,32 @@ def test_only_the_images_that_the_target_needs_are_named():
 @pytest.mark.parametrize(
     ("line", "reads"),
     [
-        ("COPY a b", True),
-        ("COPY --chown=1 --from=other a b", False),
-        ("RUN --mount=target=/a x", True),
-        ("RUN --mount=type=cache,target=/a --mount=from=other,target=/b x", False),
-        ("ONBUILD COPY a b", True),
-        ("RUN echo COPY", False),
+        ("COPY a ./b/*.c ../d/ /to", {"a", "b/*.c", "d"}),
+        ('ADD ["a b", "https://example.test/$A", "/to"]', {"a b"}),
+        ('COPY <<"END" /to\nEND', set()),
+        ("COPY --chown=1 --from=other a b", set()),
+        ("RUN --mount=source=a,target=/a --mount=type=bind,src=/b,dst=/b x", {"a", "b"}),
+        ("RUN --mount=type=cache,target=/a --mount=from=other,target=/b x", set()),
+        ("RUN echo COPY", set()),
+        *((line, EVERYTHING) for line in ("COPY a . /to", "COPY a/$B /to", 'COPY "a b" /to', "COPY [ab] /to")),
+        *((line, EVERYTHING) for line in ("RUN --mount=target=/a x", "RUN --mount=src=a,$B x", "ONBUILD COPY a b")),
     ],
 )
-def test_the_context_is_sent_only_if_something_may_read_it(line, reads):
-    assert needs(f"FROM a\n{line}\n").reads_context == reads
+def test_a_dockerfile_reads_the_paths_that_it_names_or_else_any(line, reads):
+    assert needs(f"FROM a\n{line}\n").reads == reads
+
+
+def test_only_what_is_read_travels_unless_a_link_leads_to_it(tmp_path):
+    def listed(*reads):
+        return {entry.name for entry in list_context(tmp_path, None, 1000, reads)}
+
+    for name in ("src/a.c", "src/a.h", "src-2/b.c", "data/deep/f", "logs/run.eval"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "data/link").symlink_to("../src")
+    assert listed() == set()
+    assert listed("src/*.c", "data") == {"src", "src/a.c", "data", "data/deep", "data/deep/f", "data/link"}
+    assert listed("data/link/a.c") == listed("data/l*") == listed("") > {"src/a.c", "logs/run.eval"}
 
 
 @pytest.mark.parametrize(
@@ -123,10 +140,12 @@ def test_any_text_is_read_or_refused(pieces):
         ("/build/\n# logs\n", ["build", "build/a/b"], ["builder", "logs", "a/build"]),
         ("*/temp?\n[a-c].txt", ["x/tempa", "b.txt"], ["tempa", "x/y/tempa", "d.txt"]),
         ("*\n!src\nsrc/secret", ["other", "src/secret/key"], ["src/main.c"]),
+        ("src/flag\n!src", ["src/flag"], ["src/main.c"]),
+        ("**.c\nsrc/**.h\nlib/**", ["a.c", "b/a.c", "src/b/.h", "lib/a/b"], ["src/a.h", "lib"]),
     ],
 )
 def test_dockerignore_means_what_it_does_to_docker(rules, ignored, kept):
-    assert [name for name in ignored + kept if is_ignored(name, read_rules(rules, "rules"))] == ignored
+    assert [name for name in ignored + kept if name in Ignored(rules, "rules")] == ignored
 
 
 def test_a_context_travels_without_what_is_ignored_or_linked_from_outside(tmp_path):

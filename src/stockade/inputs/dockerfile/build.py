@@ -1,9 +1,11 @@
 """Builds a Dockerfile, once: the result is stored under a name that is the hash of all that went into it."""
 
+import contextlib
+import functools
 import os
 import re
 import tarfile
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import anyio
@@ -12,8 +14,8 @@ from anyio import to_thread
 from stockade.client.kept_evidence import keeping_evidence
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
-from stockade.inputs.dockerfile.context import Entry, context_digest, list_context, pack_context
-from stockade.inputs.dockerfile.needs import context_name, read_needs
+from stockade.inputs.dockerfile.context import ContextChangedError, Entry, context_digest, list_context, pack_context
+from stockade.inputs.dockerfile.needs import EVERYTHING, context_name, read_needs
 from stockade.inputs.dockerfile.progress import BuildProgress
 from stockade.inputs.images.pull import ensure_described, warn_if_incomplete
 from stockade.inputs.images.tools import progress, say, turn
@@ -27,9 +29,8 @@ from stockade.spec.policy.policy import Policy
 from stockade.wire.builds import BuildImage, Built, FindBuild, Recipe
 from stockade.wire.images import NameImage
 
-# Both are by their folders in the request's body.
-_Folders = dict[str, tuple[Path, Path | None]]  # the main one has a Dockerfile
-_Contexts = dict[str, tuple[Path, tuple[Entry, ...]]]
+_REREADINGS = 3
+_Contexts = dict[str, tuple[Path, tuple[Entry, ...]]]  # by their folders in the request's body
 
 
 async def build_image(
@@ -66,8 +67,6 @@ async def build_image(
         path = context / dockerfile
         text, source = read_text(path), str(path)
     needs = read_needs(text, source, args, target, named | images)
-    folders: _Folders = {"context": (context, path)}
-    folders |= {f"named-{number}": (each, None) for number, each in enumerate(named.values())}
     scope, bases = digest_of([str(context), source, target, service]), needs.bases
 
     while True:
@@ -75,14 +74,13 @@ async def build_image(
         # Another host could otherwise have any image that this user may pull sent to it, by asking for it as a base.
         may_pull = needs.bases if named_address() else wanted.values()
         described = [await ensure_described(base, pull=base in may_pull, policy=policy) for base in wanted.values()]
-        # A Dockerfile that copies nothing is the same build wherever it lies, and whatever logs are written beside it.
-        copies = needs.reads_context or bool(named) or any(base.has_triggers for base in described)
-        listed, files = await to_thread.run_sync(_read, folders if copies else {}, policy.build.budgets.disk)
+        reads = EVERYTHING if any(base.has_triggers for base in described) else needs.reads
         recipe = Recipe(
-            dockerfile=text, args=args, target=target, bases=wanted, folders=tuple(named), images=images, files=files
+            dockerfile=text, args=args, target=target, bases=wanted, folders=tuple(named), images=images, files=""
         )
         asked = BuildImage(recipe=recipe, policy=_for_builds(policy), cache_scope=scope, origin=source, cache=cache)
-        answer = await _find_or_build(asked, listed, verbose)
+        read = functools.partial(_read, context, path, reads, named.values(), policy.build.budgets.disk)
+        answer = await _from_steady_files(asked, read, verbose)
         if image := answer.image:
             break
         if not (unforeseen := [base for base in map(canonical, answer.missing) if base not in bases]):
@@ -100,9 +98,26 @@ def _for_builds(policy: Policy) -> Policy:
     return Policy(**{key: getattr(policy, key) for key in kept})
 
 
-def _read(folders: _Folders, max_bytes: int) -> tuple[_Contexts, str]:
-    listed = {name: (root, tuple(list_context(root, file, max_bytes))) for name, (root, file) in folders.items()}
+def _read(
+    context: Path, dockerfile: Path, reads: frozenset[str], named: Iterable[Path], max_bytes: int
+) -> tuple[_Contexts, str]:
+    listed = {"context": (context, tuple(list_context(context, dockerfile, max_bytes, reads)))}
+    listed |= {f"named-{n}": (root, tuple(list_context(root, None, max_bytes))) for n, root in enumerate(named)}
     return listed, digest_of([context_digest(*each) for each in listed.values()])
+
+
+async def _from_steady_files(asked: BuildImage, read: Callable[[], tuple[_Contexts, str]], verbose: bool) -> Built:
+    """`COPY .` may take in the log of the very evaluation that waits for the build."""
+
+    async def attempt() -> Built:
+        contexts, files = await to_thread.run_sync(read)
+        recipe = asked.recipe.model_copy(update={"files": files})
+        return await _find_or_build(asked.model_copy(update={"recipe": recipe}), contexts, verbose)
+
+    for _ in range(_REREADINGS):
+        with contextlib.suppress(ContextChangedError):
+            return await attempt()
+    return await attempt()
 
 
 async def _find_or_build(asked: BuildImage, contexts: _Contexts, verbose: bool) -> Built:

@@ -1,18 +1,19 @@
-"""A build's context: the files that .dockerignore leaves, their digest, and the tar in which they travel."""
+"""A build's context: the files that it gets, their digest, and the tar in which they travel."""
 
 import functools
 import hashlib
 import os
 import posixpath
-import re
 import stat
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from stockade.engine.framing import CHUNK_BYTES
 from stockade.errors import InputError
+from stockade.inputs.dockerfile.needs import EVERYTHING
+from stockade.inputs.dockerfile.selection import Ignored, Reads
 from stockade.spec.files import read_text
 from stockade.spec.quantities import show_size
 
@@ -25,6 +26,10 @@ _TYPES = {
 }
 
 
+class ContextChangedError(InputError):
+    """A file is no longer as it was listed."""
+
+
 class Entry(NamedTuple):
     name: str
     mode: int
@@ -34,60 +39,36 @@ class Entry(NamedTuple):
     link: str  # a symbolic link's target, or the earlier name of the same file
 
 
-class Rule(NamedTuple):
-    text: str
-    keeps: bool
-    pattern: re.Pattern[str]
+def list_context(
+    context: Path, dockerfile: Path | None, max_bytes: int, reads: Collection[str] = EVERYTHING
+) -> list[Entry]:
+    """Only what the Dockerfile `reads`, so that logs which are written beside it cause no new build.
 
-
-def read_rules(text: str, source: object) -> list[Rule]:
-    rules = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.startswith("#") or not line.strip():
-            continue
-        glob = posixpath.normpath(line.strip().removeprefix("!").strip()).lstrip("/")
-        try:
-            pieces = re.findall(r"\*\*+/?|\[(?:\\.|[^\]])+\]|\\.|.", glob)
-            pattern = re.compile("".join(map(_translate, pieces)) + r"(?:/|\Z)", re.DOTALL)
-        except re.error:
-            raise InputError(
-                f"{source}, line {number}: {line!r:.80} is not a pattern.", "Correct its brackets."
-            ) from None
-        rules.append(Rule(glob, line.strip().startswith("!"), pattern))
-    return rules
-
-
-def _translate(piece: str) -> str:
-    if piece.startswith("**"):
-        return "(?:.*/)?" if piece.endswith("/") else ".*"
-    if piece.startswith("["):
-        return piece
-    return {"*": "[^/]*", "?": "[^/]"}.get(piece) or re.escape(piece[-1])
-
-
-def is_ignored(name: str, rules: Sequence[Rule]) -> bool:
-    """The last rule that matches the path, or a folder above it, decides."""
-    return not next((rule.keeps for rule in reversed(rules) if rule.pattern.match(name)), True)
-
-
-def list_context(context: Path, dockerfile: Path | None, max_bytes: int) -> list[Entry]:
-    """A link is listed as a link, so nothing outside the folder is ever read."""
+    A link is listed as a link, so nothing outside the folder is ever read.
+    """
+    if not reads:
+        return []
     own = [Path(f"{dockerfile}.dockerignore")] if dockerfile else []
     ignore = next(filter(Path.exists, [*own, context / ".dockerignore"]), None)
-    rules = read_rules(read_text(ignore), ignore) if ignore else []
+    rules = Ignored(read_text(ignore) if ignore else "", ignore)
     fix = "Name what the build does not need in .dockerignore"
     entries: list[Entry] = []
-    waiting, total = [""], 0
+    waiting, total, wanted = [""], 0, Reads(reads)
     passed: dict[str, Entry] = {}  # ignored folders, which are sent after all if something below them is kept
     first_names: dict[tuple[int, int], str] = {}
     try:
         while waiting:
             folder = waiting.pop()
             for found in sorted(os.scandir(context / folder), key=lambda found: found.name):
-                name, status = posixpath.join(folder, found.name), found.stat(follow_symlinks=False)
+                if wanted.leads_to_one(name := posixpath.join(folder, found.name)):
+                    if found.is_symlink():  # BuildKit follows it, to anywhere in the context
+                        return list_context(context, dockerfile, max_bytes)
+                elif not wanted.lies_in_one(name):
+                    continue
+                status = found.stat(follow_symlinks=False)
                 entry = Entry(name, status.st_mode, 0, status.st_mtime_ns, status.st_ctime_ns, "")
-                ignored = is_ignored(name, rules)
-                if stat.S_ISDIR(entry.mode) and (not ignored or _may_keep_below(name, rules)):
+                ignored = name in rules
+                if stat.S_ISDIR(entry.mode) and (not ignored or rules.may_keep_below(name)):
                     waiting.append(name)
                     passed |= {name: entry} if ignored else {}
                 if ignored or stat.S_IFMT(entry.mode) not in _TYPES:
@@ -107,11 +88,6 @@ def list_context(context: Path, dockerfile: Path | None, max_bytes: int) -> list
     except OSError as error:
         raise _unreadable(error) from None
     return entries
-
-
-def _may_keep_below(folder: str, rules: Sequence[Rule]) -> bool:
-    starts = (re.split(r"[*?\[\\]", rule.text)[0] for rule in rules if rule.keeps)
-    return any(start.startswith(f"{folder}/") or f"{folder}/".startswith(start) for start in starts)
 
 
 @functools.lru_cache(maxsize=256)
@@ -148,10 +124,15 @@ def _content(context: Path, entry: Entry) -> Iterator[bytes]:
                 left -= len(chunk)
                 yield chunk
             if left or os.fstat(file.fileno()).st_mtime_ns != entry.modified_ns:
-                fix = "Build again, or name it in .dockerignore."
-                raise InputError(f"{context / entry.name} changed while the build was reading it.", fix)
+                raise _changed(context / entry.name)
+    except FileNotFoundError:
+        raise _changed(context / entry.name) from None
     except OSError as error:
         raise _unreadable(error) from None
+
+
+def _changed(path: Path) -> ContextChangedError:
+    return ContextChangedError(f"{path} changed while the build was reading it.", "Name it in .dockerignore.")
 
 
 def _unreadable(error: OSError) -> InputError:

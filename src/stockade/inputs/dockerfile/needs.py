@@ -4,7 +4,9 @@ BuildKit gets the text unchanged, and has the last word: an image that is not fo
 """
 
 import contextlib
+import json
 import platform
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from pathlib import Path
 from stockade.errors import InputError
 from stockade.spec.cell.image import canonical
 
+EVERYTHING = frozenset({""})
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 _PLATFORM = {
     f"{side}{name}": value
@@ -25,6 +28,7 @@ _INSTRUCTIONS = {
 }  # fmt: skip
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|\S)+""")
 _HEREDOC = re.compile(r"""\d*<<(-?)\s*(["']?)\\?([^<"']+)\2""")
+_SHELL_WORK = r"""[$"'\\`]"""
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:(:?[-+])((?:\$\{\w+\}|[^}])*))?\})")
 
 
@@ -39,7 +43,7 @@ class _Instruction:
 @dataclass(frozen=True)
 class Needs:
     bases: list[str]
-    reads_context: bool
+    reads: frozenset[str]  # the paths in the context that it may read, with `*` and `?`
 
 
 def read_needs(
@@ -90,7 +94,8 @@ def read_needs(
                     with contextlib.suppress(InputError):  # an expansion that only BuildKit knows, or a mistake
                         given = replaced.get(context_name(name), canonical(name))
                         bases |= {given: None} if isinstance(given, str) else {}
-    return Needs(list(bases), any(_reads_context(each) for stage in stages for each in stage))
+    reads = frozenset(_plain_path(path) for stage in stages for each in stage for path in _context_paths(each))
+    return Needs(list(bases), EVERYTHING if "" in reads else reads)
 
 
 def context_name(name: str) -> str:
@@ -108,13 +113,26 @@ def _sources(instruction: _Instruction, values: Mapping[str, str]) -> list[str]:
     return [name.strip("\"'") for flag in instruction.flags for name in re.findall(r"(?<=[-,=]from=)[^,]+", flag)]
 
 
-def _reads_context(instruction: _Instruction) -> bool:
-    if instruction.keyword in ("COPY", "ADD"):
-        return not any(re.fullmatch(r"--from=.+", flag) for flag in instruction.flags)
+def _context_paths(instruction: _Instruction) -> Iterator[str]:
     if instruction.keyword == "ONBUILD":  # which a later stage may set off
-        return True
-    mounts = [flag for flag in instruction.flags if flag.startswith("--mount")]
-    return not all(re.search(r"[=,](type=(cache|tmpfs|secret|ssh)|from=\w)", flag) for flag in mounts)
+        yield "."
+    is_from_elsewhere = any(re.match(r"--from=[\"']?\w", flag) for flag in instruction.flags)
+    if instruction.keyword in ("COPY", "ADD") and not is_from_elsewhere:
+        words = instruction.rest.split()
+        with contextlib.suppress(ValueError, RecursionError):
+            words = list(map(str, json.loads(instruction.rest))) if instruction.rest.startswith("[") else words
+        remote = ("http://", "https://") if instruction.keyword == "ADD" else ()
+        yield from (word for word in words[:-1] if not (word.startswith(remote) or _HEREDOC.fullmatch(word)))
+    for flag in instruction.flags:
+        if flag.startswith("--mount") and not re.search(r"[=,](type=(cache|tmpfs|secret|ssh)|from=\w)", flag):
+            yield from re.findall(r"(?i)[=,](?:source|src)=([^,]*)", flag) or ["."]
+            yield from ["."] * bool(re.search(_SHELL_WORK, flag))
+
+
+def _plain_path(path: str) -> str:
+    """A path that only BuildKit can work out may be any, so it stands for the whole context."""
+    is_plain = not re.search(rf"{_SHELL_WORK}|\[|\*\*", path) and path.count("/") < 32
+    return posixpath.normpath(f"/{path}").lstrip("/") if is_plain else ""
 
 
 def _vet(source: object, instruction: _Instruction) -> None:
