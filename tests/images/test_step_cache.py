@@ -1,17 +1,21 @@
 """What a build takes from earlier ones, and what it never does."""
 
 import http.server
+import os
 import threading
+import time
 
 import anyio
 import pytest
 
 from stockade.client.warden import ask
+from stockade.images.build_cache import KEPT_S, MOST_KEPT, prune_caches
 from stockade.inputs import compose
-from stockade.inputs.dockerfile import progress
+from stockade.inputs.dockerfile import context, progress
 from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.images.pull import import_image
 from stockade.spec.document import parse
+from stockade.spec.home import Home
 from stockade.spec.policy.policy import Policy
 from stockade.wire.images import PruneImages
 from tests.images.samples import Contents, shell_tree
@@ -81,6 +85,31 @@ async def test_only_what_follows_an_edit_runs_again_and_only_for_the_same_task(b
     assert (await ask(PruneImages(unused_for=0.001))).freed_bytes == would.freed_bytes
     assert not list(caches.glob("0/*"))
     await import_image("shell", shell_tree(tmp_path / "shell", "getent"))
+
+
+def test_each_user_keeps_only_their_latest_caches(tmp_path):
+    caches = [tmp_path / f"build-caches/0/{age}" for age in range(MOST_KEPT + 2)] + [tmp_path / "build-caches/7/99"]
+    for cache in caches:
+        cache.mkdir(parents=True)
+        os.utime(cache, (0, time.time() - int(cache.name)))
+    prune_caches(Home(tmp_path), None, KEPT_S)
+    assert [cache for cache in caches if not cache.exists()] == caches[MOST_KEPT:-1]
+
+
+async def test_a_log_beside_the_dockerfile_causes_no_new_build_and_fails_none(tmp_path, monkeypatch):
+    (tmp_path / "given").write_text("given")
+    (log := tmp_path / "log").write_text("1")
+    first = await build_image(tmp_path, "FROM shell\nCOPY given /", policy=quick())
+    log.write_text("2")
+    assert await build_image(tmp_path, "FROM shell\nCOPY given /", policy=quick()) == first
+
+    def pack_after_a_write(*arguments):
+        monkeypatch.undo()
+        log.write_text("longer")
+        return context.pack_context(*arguments)
+
+    monkeypatch.setattr("stockade.inputs.dockerfile.build.pack_context", pack_after_a_write)
+    assert Contents(await build_image(tmp_path, "FROM shell\nCOPY . /", policy=quick())).text("log") == "longer"
 
 
 async def test_a_cached_step_that_lost_a_download_says_so_until_the_policy_allows_it(tmp_path, meeting, capsys):

@@ -11,6 +11,7 @@ import secrets
 import shutil
 import time
 import weakref
+from collections import Counter
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Literal
@@ -25,6 +26,8 @@ from stockade.spec.home import Home
 from stockade.spec.records import read_record
 
 KEPT_S = 7 * 24 * 3600
+# For each user. An author edits a few Dockerfiles, and a benchmark's hundreds would each keep a second copy.
+MOST_KEPT = 20
 _turns: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
@@ -73,11 +76,15 @@ class BuildCache:
 
 
 def prune_caches(home: Home, owner: int | None, unused_s: float, *, dry_run: bool = False) -> int:
-    """Remove this user's caches, or everyone's, that have lain unused for so long. Returns their size."""
-    freed = 0
-    for kept in list(_folder(home).glob(f"{'*' if owner is None else owner}/*")):
+    """Remove this user's caches, or everyone's, that are too many or have lain unused so long. Returns their size."""
+    freed, used, newer = 0, {}, Counter[Path]()
+    for kept in _folder(home).glob(f"{'*' if owner is None else owner}/*"):
         with contextlib.suppress(FileNotFoundError):  # a build has just taken it
-            if kept.suffix or time.time() - kept.stat().st_mtime >= unused_s:
+            used[kept] = kept.stat().st_mtime
+    for kept in sorted(used, key=used.__getitem__, reverse=True):
+        newer[kept.parent] += not kept.suffix
+        with contextlib.suppress(FileNotFoundError):
+            if kept.suffix or time.time() - used[kept] >= unused_s or newer[kept.parent] > MOST_KEPT:
                 size = sum(path.stat().st_blocks * 512 for path in kept.iterdir())
                 if not dry_run:
                     doomed = kept if kept.suffix else kept.rename(kept.with_suffix(f".{secrets.token_hex(4)}"))
