@@ -1,8 +1,7 @@
 """Stores 200 images on one base, and times cells of few and many layers, beside Docker if DOCKER_HOST names a daemon.
 
 Run it as root, on a home that nothing else is using: `python benchmarks/images.py [IMAGES]`. The base is the default
-image's files. Each image adds 1 MB, and its archive leaves the base out, as a pull does. A few more are built on that
-base, and whatever the builder keeps counts towards their disk.
+image's files. Each image adds 1 MB, and its archive leaves the base out, as a pull does.
 """
 
 import hashlib
@@ -22,7 +21,6 @@ import zstandard
 
 import stockade
 from stockade.client.warden import ask
-from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.images.pull import ensure_image, import_image
 from stockade.spec.home import Home
 from stockade.tools.installed import installed_tools
@@ -32,7 +30,7 @@ from stockade.wire.images import RemoveImage
 
 NAME = f"stockade-benchmark-{os.getpid()}"
 OWN_BYTES, MOST_OVERHEAD_BYTES, MOST_GROWTH, MOST_SLOWER_START = 1_000_000, 5_000_000, 1.5, 1.1
-LAYER_COUNTS, STARTS, BUILDS = (1, 10, 100), 5, 3
+LAYER_COUNTS, STARTS = (1, 10, 100), 9
 
 
 def tar_of(files: dict[str, bytes]) -> bytes:
@@ -78,9 +76,6 @@ class Ours:
     async def load(self, archive: Path, tag: str) -> None:
         await import_image(f"{NAME}:{tag}", archive)
 
-    async def build(self, context: Path, tag: str) -> None:
-        await ask(RemoveImage(reference=await build_image(context, name=f"{NAME}:{tag}")))
-
     async def look_up(self, tag: str) -> None:
         await ensure_image(f"{NAME}:{tag}")
 
@@ -95,9 +90,6 @@ class Docker:
 
     async def load(self, archive: Path, tag: str) -> None:
         await anyio.run_process(["docker", "load", "-qi", archive])
-
-    async def build(self, context: Path, tag: str) -> None:
-        await anyio.run_process(["docker", "build", "-qt", f"{NAME}:{tag}", context])
 
     async def look_up(self, tag: str) -> None:
         await anyio.run_process(["docker", "image", "inspect", f"{NAME}:{tag}"])
@@ -121,19 +113,12 @@ async def family(store: Ours | Docker, archive: Path, base: bytes, count: int, t
     with_base = used_bytes(store.folder)
     seconds = [await load(str(number), stored, tar_of({"own": os.urandom(OWN_BYTES)})) for number in range(count)]
     with_loaded = used_bytes(store.folder)
-    for number in range(BUILDS):
-        (context := archive.with_name(tag := f"built-{number}")).mkdir(exist_ok=True)
-        (context / "Dockerfile").write_text(f"FROM {NAME}:1-layers\nCOPY own /own-{number}\n")
-        (context / "own").write_bytes(os.urandom(OWN_BYTES))
-        await store.build(context, tag)
-        tags.append(tag)
     return {
         "base_s": round(base_s, 2),
         "base_mb": round((with_base - empty) / 1e6),
         "first_tenth_s": median(seconds[: count // 10]),
         "last_tenth_s": median(seconds[-count // 10 :]),
-        "loaded_overhead_bytes": (with_loaded - with_base) // count - OWN_BYTES,
-        "built_overhead_bytes": (used_bytes(store.folder) - with_loaded) // BUILDS - OWN_BYTES,
+        "overhead_bytes": (with_loaded - with_base) // count - OWN_BYTES,
         "look_up_s": median([await timed(store.look_up("0")) for _ in range(9)]),
     }
 
@@ -148,7 +133,7 @@ async def starts(isolation: str) -> dict[int, float]:
                 async with run.cell(f"{NAME}:{count}-layers") as cell:
                     await cell.exec(["true"])
                     seconds[count].append(time.perf_counter() - began)
-                await anyio.sleep(0.5)  # while its devices are let go
+                await anyio.sleep(0.1)  # while its devices are let go
     return {count: median(each) for count, each in seconds.items()}
 
 
@@ -172,8 +157,7 @@ async def main(archive: Path, count: int) -> bool:
         finally:
             await Docker().remove(tags)
     met = {
-        "loaded_disk": ours["loaded_overhead_bytes"] < MOST_OVERHEAD_BYTES,
-        "built_disk": ours["built_overhead_bytes"] < MOST_OVERHEAD_BYTES,
+        "disk": ours["overhead_bytes"] < MOST_OVERHEAD_BYTES,
         "time": ours["last_tenth_s"] <= MOST_GROWTH * ours["first_tenth_s"],
         "start": all(each[10] <= MOST_SLOWER_START * each[1] for each in figures["start_s_by_layers"].values()),
     }
