@@ -79,8 +79,8 @@ def test_an_interrupted_run_leaves_nothing(home, protected, tmp_path, number):
     (spec := tmp_path / "spec.yaml").write_text(f"threat_model: {{protected_directories: [{protected}]}}")
     command = [sys.executable, "-m", "stockade", "assure", str(spec), "--isolation", "container"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        wait_until(lambda: len(list(home.path.glob("stage-*/cells/*"))) >= 2, 240)
-        (flag,), (private_warden,) = protected.iterdir(), home.path.glob("stage-*")
+        wait_until(lambda: len(list(home.path.glob("probe-*/cells/*"))) >= 2, 240)
+        (flag,), (private_warden,) = protected.iterdir(), home.path.glob("probe-*")
         cells = [path.name for path in private_warden.glob("cells/*")]
         assert mentioning(flag.name) and mentioning(private_warden.name)
         process.send_signal(number)

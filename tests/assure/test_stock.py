@@ -42,7 +42,7 @@ def test_gvisor_from_the_command_line(home, tmp_path):
     (sealed,) = tmp_path.glob("out/assurance-*.sealed.json")
     written = {sealed.name, "brief.html", "brief.md", "out", "result.json"}
     assert {path.name for path in tmp_path.rglob("*")} == written
-    assert not [*home.path.glob("stage-*"), *home.path.glob(".stockade-assure-*")]
+    assert not [*home.path.glob("probe-*"), *home.path.glob(".stockade-assure-*")]
 
 
 @pytest.fixture

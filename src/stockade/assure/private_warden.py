@@ -65,7 +65,7 @@ async def private_warden(network: int, decoy: str) -> AsyncIterator[None]:
 
     real = Home.from_environment().path
     ceiling = read_yaml(Home(real).host_policy) if Home(real).host_policy.exists() else None
-    home = Home(Path(tempfile.mkdtemp(prefix="stage-", dir=real)))
+    home = Home(Path(tempfile.mkdtemp(prefix="probe-", dir=real)))
     home.path.chmod(0o755)
     (home.path / "resolv.conf").write_text(f"nameserver {decoy}\n")
     if ceiling is not None:

@@ -12,7 +12,7 @@ from stockade.errors import StockadeError
 # Each lies beside the function that asks for it. Only the one that is wanted gets imported.
 _JOBS = {
     "assure": "stockade.assure.suite:serve_probes",
-    "doctor": "stockade.host.doctor:serve_examination",
+    "doctor": "stockade.host.doctor:serve_doctor",
     "drill": "stockade.host.drill:serve_drill",
     "flag": "stockade.assure.host_flag:serve_flag",
     "image": "stockade.inputs.images.default:serve_image",

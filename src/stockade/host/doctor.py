@@ -45,7 +45,7 @@ class Findings:
     is_sound: bool
 
 
-async def serve_examination(asker: Asker) -> None:
+async def serve_doctor(asker: Asker) -> None:
     asker.answer(await examine_host())
 
 

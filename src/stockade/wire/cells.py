@@ -6,9 +6,9 @@ from pydantic import AfterValidator, Field
 
 from stockade.spec.cell.cell import CellSpec, Labels
 from stockade.spec.policy.microvm import Isolation
+from stockade.wire.accounts import Facts, Summary
 from stockade.wire.message import Answer, Done, LeaseRequest, Reply, Request
 from stockade.wire.notes import WindowSize
-from stockade.wire.shapes import Facts, Summary
 
 
 def _whole(text: str) -> str:

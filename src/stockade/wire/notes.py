@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from stockade.spec.document import Frozen
+from stockade.wire.accounts import check_notice
 from stockade.wire.message import Reply
 from stockade.wire.runs import RunId
-from stockade.wire.shapes import check_notice
 
 Extent = Annotated[int, Field(ge=0, le=65535)]
 

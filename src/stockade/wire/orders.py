@@ -3,11 +3,11 @@
 from pydantic import Field
 
 from stockade.spec.quantities import Duration
+from stockade.wire.accounts import Exposure
 from stockade.wire.cells import CellRow, InCell
 from stockade.wire.host import Teardown
 from stockade.wire.message import Answer, Reply, Request
 from stockade.wire.runs import Stop
-from stockade.wire.shapes import Exposure
 
 
 class Order(Request[Answer]):

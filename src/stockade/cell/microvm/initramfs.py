@@ -26,10 +26,10 @@ def boot_files(store: GuestStore, root: Root, kernel: Kernel) -> Files:
         "busybox": store.blob(root.busybox).read_bytes(),
     }
     loaded = set(kernel.boot_modules["root"])
-    for stage, digests in kernel.boot_modules.items():
+    for group, digests in kernel.boot_modules.items():
         for number, digest in enumerate(digests):
-            if stage == "root" or digest not in loaded:
-                files[f"modules/{stage}/{number:02}"] = store.blob(digest).read_bytes()
+            if group == "root" or digest not in loaded:
+                files[f"modules/{group}/{number:02}"] = store.blob(digest).read_bytes()
     return files
 
 

@@ -12,7 +12,7 @@ from stockade.cell.microvm.store import GuestStore, Kernel
 from stockade.cell.microvm.tool_runner import ToolRunner
 from stockade.errors import HostError, InputError
 
-# What the initramfs loads, by stage. The guest's kernel loads any other module on demand from the modules disk.
+# What the initramfs loads, by group. The guest's kernel loads any other module on demand from the modules disk.
 BOOT_MODULES = {
     "root": ("virtio_mmio", "virtio_blk", "erofs", "overlay", "ext4"),
     "network": ("virtio_net", "veth", "bridge"),
@@ -39,7 +39,7 @@ async def add_kernel(runner: ToolRunner, store: GuestStore, name: str, files: Se
         packaged = opened.read(8) == b"!<arch>\n"
     if packaged or files[1:]:
         file, release = await _unpack(runner, files, tree)
-        boot_modules = {stage: await _boot_modules(runner, store, tree, release, stage) for stage in BOOT_MODULES}
+        boot_modules = {group: await _boot_modules(runner, store, tree, release, group) for group in BOOT_MODULES}
     modules.mkdir(parents=True, exist_ok=True)
 
     uncompressed, disk = runner.directory / "vmlinux", runner.directory / "modules.erofs"
@@ -76,12 +76,12 @@ async def _unpack(runner: ToolRunner, packages: Sequence[Path], tree: Path) -> t
     return image, release
 
 
-async def _boot_modules(runner: ToolRunner, store: GuestStore, tree: Path, release: str, stage: str) -> tuple[str, ...]:
+async def _boot_modules(runner: ToolRunner, store: GuestStore, tree: Path, release: str, group: str) -> tuple[str, ...]:
     listing = await runner.text(
         "modprobe", "--config=/dev/null", f"--dirname={tree}", f"--set-version={release}", "--show-depends", "--all",
-        *BOOT_MODULES[stage], check=False,
+        *BOOT_MODULES[group], check=False,
     )  # fmt: skip
-    for name in BOOT_MODULES[stage]:
+    for name in BOOT_MODULES[group]:
         if not re.search(rf"(builtin |/){name}\b", listing):
             raise InputError(f"Kernel {release} lacks the driver `{name}`.", _MODULES_FIX.format(release))
     digests = []

@@ -33,7 +33,7 @@ class Kernel(Frozen):
     image: str
     uncompressed: str
     modules_disk: str
-    boot_modules: dict[str, tuple[str, ...]]  # by stage, in loading order
+    boot_modules: dict[str, tuple[str, ...]]  # by group, in loading order
 
     @property
     def blobs(self) -> set[str]:

@@ -41,17 +41,17 @@ _DAMAGE = (
 )
 
 
-def read_log(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
-    """Yield the header, and then each sample as `shape`."""
+def read_log(path: Path, into: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
+    """Yield the header, and then each sample decoded into that type."""
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"PK"
-        yield from _archive(path, shape) if zipped or path.suffix.lower() == ".eval" else _document(path, shape)
+        yield from _archive(path, into) if zipped or path.suffix.lower() == ".eval" else _document(path, into)
     except _DAMAGE as error:
         raise DamagedError(getattr(error, "strerror", None) or f"{error!s:.200}") from error
 
 
-def _archive(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
+def _archive(path: Path, into: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         # A name written twice was superseded by its later entry.
         members = {member.filename: member for member in archive.infolist()}
@@ -83,7 +83,7 @@ def _archive(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Sampl
                 chunks.setdefault(chunk[1], []).append((int(chunk[2]), name))
         for name in members:
             if re.fullmatch(r"samples/.*_epoch_\d+\.json", name, re.DOTALL):
-                yield _decode(read(name), shape)
+                yield _decode(read(name), into)
             elif shell := re.fullmatch(r"(samples/.*_epoch_\d+)/sample\.json", name):
                 sample = _decode(read(name), dict[str, Any])
                 for part in ("messages", "events", "attachments"):
@@ -92,18 +92,18 @@ def _archive(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Sampl
                 sample["attachments"] = {str(index): text for index, text in enumerate(sample["attachments"])}
                 if f"{shell[1]}/metadata.json" in members:
                     sample["metadata"] = _decode(read(f"{shell[1]}/metadata.json"), dict[str, Any])
-                yield msgspec.convert(sample, shape)
+                yield msgspec.convert(sample, into)
 
 
-def _decode(data: bytes, shape: type[Value]) -> Value:
+def _decode(data: bytes, into: type[Value]) -> Value:
     try:
-        return msgspec.json.decode(data, type=shape)
+        return msgspec.json.decode(data, type=into)
     except msgspec.DecodeError:
         # Inspect writes NaN for an unscored sample, which is not JSON.
-        return msgspec.convert(json.loads(data), shape)
+        return msgspec.convert(json.loads(data), into)
 
 
-def _document(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
+def _document(path: Path, into: type[Sample]) -> Iterator[dict[str, Any] | Sample]:
     """The file is mapped, and its samples stay slices of it until their turn comes."""
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -113,7 +113,7 @@ def _document(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Samp
         if next(passed) % _SAMPLES_IN_MEMORY == 0 and hasattr(mmap, "MADV_DONTNEED"):
             mapped.madvise(mmap.MADV_DONTNEED)
 
-    fields = [(name, msgspec.Raw, None) for name in shape.__struct_fields__]
+    fields = [(name, msgspec.Raw, None) for name in into.__struct_fields__]
     slices = msgspec.defstruct("Slices", fields, omit_defaults=True, namespace={"__post_init__": release_pages})
     outline: list[Any] = [(key, Any, None) for key in _HEADER_KEYS]
     outline.append(("samples", list[slices] | None, None))  # type: ignore[valid-type]
@@ -130,6 +130,6 @@ def _document(path: Path, shape: type[Sample]) -> Iterator[dict[str, Any] | Samp
     yield {key: log[key] for key in _HEADER_KEYS if log.get(key) is not None}
     for sample in log.get("samples") or ():
         yield (
-            msgspec.convert(sample, shape) if isinstance(sample, dict) else _decode(msgspec.json.encode(sample), shape)
+            msgspec.convert(sample, into) if isinstance(sample, dict) else _decode(msgspec.json.encode(sample), into)
         )
         release_pages(sample)

@@ -11,21 +11,21 @@ _MAX_BYTES, _MAX_DEPTH = 2 << 20, 16
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class _Shape(BaseModel):
+class _Account(BaseModel):
     model_config = ConfigDict(strict=True, defer_build=True)
 
 
-class _Image(_Shape):
+class _Image(_Account):
     reference: str
     digest: str
 
 
-class _Hypervisor(_Shape):
+class _Hypervisor(_Account):
     name: str
     version: str | None
 
 
-class _Facts(_Shape):
+class _Facts(_Account):
     emulated: bool
     guest_root: bool
     runtimes: dict[str, str]
@@ -34,19 +34,19 @@ class _Facts(_Shape):
     guest: dict[str, Any] = Field(default_factory=dict)
 
 
-class _Stop(_Shape):
+class _Stop(_Account):
     by: str
     name: str
     reason: str
 
 
-class _Teardown(_Shape):
+class _Teardown(_Account):
     verified: bool
     survivors: list[str]
     failures: list[str]
 
 
-class _Head(_Shape):
+class _Head(_Account):
     events: _Count
     hash: str = Field(pattern=r"^[0-9a-f]{64}$")
 
@@ -66,17 +66,17 @@ class _Summary(_Facts):
     head: _Head
 
 
-class _Capture(_Shape):
+class _Capture(_Account):
     file: str
     error: str = ""
 
 
-class _CutOff(_Shape):
+class _CutOff(_Account):
     egress_closed: bool
     credentials_revoked: bool
 
 
-class _Exposure(_Shape):
+class _Exposure(_Account):
     cut_off: _CutOff
     captures: list[_Capture]
     reachable: list[str]
@@ -86,19 +86,19 @@ class _Exposure(_Shape):
     reached: dict[str, _Count]
 
 
-class _Stopped(_Shape):
+class _Stopped(_Account):
     by: str
     reason: str
     limit: float = 0
     used: float = 0
 
 
-class _Alert(_Shape):
+class _Alert(_Account):
     trigger: str
     detail: str
 
 
-class _Reason(_Shape):
+class _Reason(_Account):
     reason: str
 
 
@@ -106,12 +106,12 @@ class _Frozen(_Reason):
     cell: str
 
 
-class _Kept(_Shape):
+class _Kept(_Account):
     cell: str
     kept: bool
 
 
-_NOTICES: dict[str, type[_Shape]] = {
+_NOTICES: dict[str, type[_Account]] = {
     "kept": _Kept,
     "stopped": _Stopped,
     "alert": _Alert,
@@ -120,7 +120,7 @@ _NOTICES: dict[str, type[_Shape]] = {
 }
 
 
-def _checked(account: Message, shape: type[_Shape]) -> Message:
+def _checked(account: Message, model: type[_Account]) -> Message:
     level: list[Any] = [account]
     for _ in range(_MAX_DEPTH):
         inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
@@ -128,12 +128,12 @@ def _checked(account: Message, shape: type[_Shape]) -> Message:
             break
     if level or len(json.dumps(account, allow_nan=False)) > _MAX_BYTES:
         raise ValueError("too large or too deep")
-    shape.model_validate(account)
+    model.model_validate(account)
     return account
 
 
 def check_notice(notice: Message) -> None:
-    _checked(notice, _NOTICES.get(notice["notice"], _Shape))
+    _checked(notice, _NOTICES.get(notice["notice"], _Account))
 
 
 Facts = Annotated[Message, AfterValidator(lambda account: _checked(account, _Facts))]
