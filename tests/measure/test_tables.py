@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from datetime import date
 from pathlib import Path
 
@@ -137,3 +140,15 @@ def test_a_cut_table_is_a_gap(tmp_path, name):
     (tmp_path / name).write_text('task,solved,tokens\na,1,5\n"b' if "csv" in name else '{"task": "a", "sol')
     ran = report(tmp_path / name)
     assert (ran.status, name in ran.json["gaps"][0]) == (3, True)
+
+
+def test_a_letter_that_the_terminal_cannot_show_is_spelled_out(tmp_path):
+    path = table(tmp_path / "runs.csv", "task model score", ["a", "Zoë", 1])
+    command, environment = [sys.executable, "-m", "stockade", "report", path], {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0 and r"Zo\xeb solved 100%" in done.stdout, done.stderr
+
+
+def test_an_empty_file_is_a_gap_and_no_fault_of_its_encoding(tmp_path, caplog):
+    (path := tmp_path / "runs.csv").touch()
+    assert report(path).status == 3 and caplog.messages == []

@@ -6,6 +6,7 @@ Each subcommand is a module of this package. It holds `command`, a function or a
 
 import gc
 import importlib
+import io
 import sys
 from typing import Annotated
 
@@ -57,6 +58,8 @@ def main() -> None:
     app = application(sys.argv[1:])
     gc.freeze()
     gc.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold a letter that the locale's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="stockade")
     except StockadeError as error:

@@ -30,7 +30,7 @@ def remember(task: str, note: Note) -> None:
     path = _path(task)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.write_text(note.model_dump_json())
+        path.write_text(note.model_dump_json(), encoding="utf-8")
         for other in path.parent.iterdir():
             with contextlib.suppress(FileNotFoundError):  # another evaluation removed it
                 if other.stat().st_mtime < time.time() - _KEPT_S:

@@ -44,7 +44,9 @@ def _text(path: Path) -> str:
 
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{path} is larger than the limit of 1 GiB for a text table.", "Save it as Parquet.")
-    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    if not (raw := path.read_bytes()):  # the library would warn that it could not decode some characters
+        return ""
+    return UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
 def _separated(text: str, wanted: Callable[[str], bool]) -> Sheet:

@@ -88,7 +88,7 @@ def commit(tasks: Sequence[str], runs: Iterable[SampleRun], path: Path) -> Commi
     try:
         with open(salt_path(path), "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(salt.hex() + "\n")
-        path.write_text(commitment.model_dump_json(indent=2) + "\n")
+        path.write_text(commitment.model_dump_json(indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {error.filename}: {error.strerror}.", "Name another place.") from None
     return commitment
