@@ -100,7 +100,8 @@ def private_names(source):
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             named = [node.value]
         elif isinstance(node, ast.Attribute):
-            named = [f"inspect_ai.{node.attr}" if node.attr in members else ast.unparse(node)]
+            is_theirs = node.attr in members and ast.unparse(node.value) != "self"
+            named = [f"inspect_ai.{node.attr}" if is_theirs else ast.unparse(node)]
         yield from (name for name in named if re.search(r"\binspect_(ai|evals|swe|cyber)[\w.]*\._[a-zA-Z]", name))
 
 

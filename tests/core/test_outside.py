@@ -8,19 +8,19 @@ import os
 import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import stockade
 from stockade.api.run import lone_service
-from stockade.cell.cell import Cell
 from stockade.client.warden import ask
 from stockade.engine.linux import chrooted
 from stockade.wire.runs import ReportSample
 from tests.core.cells import output, policy_for, sh
 from tests.core.leftovers import cell_processes
+from tests.vm.test_hostile_notes import cell_on
 from tests.wardens import wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(os.geteuid() != 0, reason="cells need root")]
@@ -110,9 +110,7 @@ async def test_a_cell_ends_when_the_warden_fails_to_hear_its_engine():
     async def listen():
         raise RuntimeError("a fault of the warden's")
 
-    cell = Cell.__new__(Cell)
-    cell.id, cell.ended, cell.channel = "0", asyncio.Event(), types.SimpleNamespace(fail=lambda error: None)
-    launch = types.SimpleNamespace(hang_timeout_s=None)
-    cell.started_engine = types.SimpleNamespace(launch=launch, listening=asyncio.create_task(listen()))
+    cell = cell_on(Mock(), Mock())
+    cell.started_engine.listening, cell.started_engine.launch.hang_timeout_s = asyncio.create_task(listen()), None
     await asyncio.wait([asyncio.create_task(cell.mind_engine())])
-    assert cell.ended.is_set() and "a fault of the warden's" in cell.died
+    assert cell.ended.is_set() and cell.is_faulty and "a fault of the warden's" in cell.died
