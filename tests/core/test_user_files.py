@@ -89,5 +89,6 @@ SWELLING = {
 def test_a_compose_file_that_swells_is_refused(tmp_path, way):
     (tmp_path / "long.env").write_text(f"A={LONG}")
     assert project(tmp_path, SWELLING[way](2), metadata={"a": LONG}).spec.services
-    with pytest.raises(InputError, match=r"compose\.yaml.*more than"):
+    # Aliases must be refused as the file is read. A later limit would refuse them too, but only after they had swelled.
+    with pytest.raises(InputError, match="expands to more than" if way == "aliases" else r"compose\.yaml.*more than"):
         project(tmp_path, SWELLING[way](15), metadata={"a": LONG})
