@@ -28,13 +28,13 @@ class ProviderTarget:
 
     def __init__(self, kind: str, provider: type[SandboxEnvironment], config: str | None) -> None:
         self._provider = provider
-        self._config = config
+        self._settings = config
         self._conditions = {"provider": kind}
         self.name = f"{kind}:{Path(config).name}" if config else kind
         self.configuration = f"{kind}:{config}" if config else kind
         if config and Path(config).is_file():
-            self._config = str(Path(config).resolve())
-            self.configuration = f"{kind}:{self._config}"
+            self._settings = str(Path(config).resolve())
+            self.configuration = f"{kind}:{self._settings}"
             self._conditions["config_hash"] = "sha256:" + hashlib.sha256(Path(config).read_bytes()).hexdigest()
         elif config and (kind == "stockade" or self._provider.config_files()):
             raise InputError(f"--sandbox: there is no file {config}.", "Give the path of the provider's configuration.")
@@ -44,13 +44,13 @@ class ProviderTarget:
         # Providers print as they pull and clean up, and standard output may be carrying JSON.
         with contextlib.redirect_stdout(sys.stderr):
             try:
-                await self._provider.task_init(_TASK, self._config)
+                await self._provider.task_init(_TASK, self._settings)
             except Exception as error:
                 raise self._cannot_start(error) from None
             try:
                 yield
             finally:
-                await self._provider.task_cleanup(_TASK, self._config, True)
+                await self._provider.task_cleanup(_TASK, self._settings, True)
 
     def probing(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
@@ -58,7 +58,7 @@ class ProviderTarget:
     @contextlib.asynccontextmanager
     async def open(self, changes: Mapping[str, object] | None = None) -> AsyncIterator[Sandbox]:
         try:
-            environments = await self._provider.sample_init(_TASK, self._config, {})
+            environments = await self._provider.sample_init(_TASK, self._settings, {})
         except Exception as error:
             raise self._cannot_start(error) from None
         try:
@@ -67,7 +67,7 @@ class ProviderTarget:
             # A probe will call on the dead sandbox on purpose, and Docker's provider would log a diagnosis of that.
             if self._conditions["provider"] == "docker":
                 logging.getLogger(self._provider.__module__.rpartition(".")[0]).setLevel(logging.ERROR)
-            await self._provider.sample_cleanup(_TASK, self._config, environments, False)
+            await self._provider.sample_cleanup(_TASK, self._settings, environments, False)
 
     def _cannot_start(self, error: Exception) -> HostError:
         fix = "Check that `inspect eval` can start this sandbox."
