@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from stockade.report.terminal import printable
+from stockade.spec.text import printable
 
 CLEAN, FINDING, BAD_INPUT, GAP = 0, 1, 2, 3
 

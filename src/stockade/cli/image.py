@@ -1,4 +1,4 @@
-"""`stockade image`: stock the store."""
+"""`stockade image`: stock the store. Starting is much of a rebuild's time, so what `build` can spare loads late."""
 
 import contextlib
 import sys
@@ -15,14 +15,13 @@ from stockade.cli._output import BAD_INPUT, JsonFlag, PolicyFlag, complain, prin
 from stockade.client.warden import ask, ask_now
 from stockade.errors import InputError
 from stockade.inputs.dockerfile.build import build_image
-from stockade.inputs.images.default import make_default_image
 from stockade.inputs.images.downloads import clear_abandoned
 from stockade.inputs.images.pull import import_image, pull_image
-from stockade.report.terminal import console, printable, table
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.document import parse
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.quantities import show_size
+from stockade.spec.text import printable
 from stockade.wire.images import AliasImage, ListImages, PruneImages, RemoveImage, ResolveImage, StoredImage
 
 command = typer.Typer(help="Pull, build, import, alias and prune images.")
@@ -96,6 +95,8 @@ def default(
     as_json: JsonFlag = False,
 ) -> None:
     """Make a Debian image from packages, with no registry."""
+    from stockade.inputs.images.default import make_default_image
+
     packages = " ".join(package or []).replace(",", " ").split()
     _stock(lambda: make_default_image(name, packages, policy=load_policy(policy)), as_json)
 
@@ -153,6 +154,8 @@ def alias(
 @command.command("list")
 def list_(as_json: JsonFlag = False) -> None:
     """Show the stored images and the aliases."""
+    from stockade.report.terminal import console, table
+
     held = ask_now(ListImages())
     if as_json:
         print_json(held.as_json())

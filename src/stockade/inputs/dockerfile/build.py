@@ -11,7 +11,6 @@ from pathlib import Path
 import anyio
 from anyio import to_thread
 
-from stockade.client.kept_evidence import keeping_evidence
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
 from stockade.inputs.dockerfile.context import ContextChangedError, Entry, context_digest, list_context, pack_context
@@ -137,7 +136,7 @@ async def _find_or_build(asked: BuildImage, contexts: _Contexts, verbose: bool) 
         steps = BuildProgress(asked.origin, verbose)
         try:
             with progress(f"Building {asked.origin}") as show:
-                async with keeping_evidence() as on_run, anyio.create_task_group() as group:
+                async with _keeping_evidence() as on_run, anyio.create_task_group() as group:
                     group.start_soon(steps.remind)
                     answer = await ask(
                         asked, body=_off_the_loop(_archive(contexts), show), on_data=steps.take, on_run=on_run
@@ -146,6 +145,14 @@ async def _find_or_build(asked: BuildImage, contexts: _Contexts, verbose: bool) 
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return answer
+
+
+def _keeping_evidence() -> contextlib.AbstractAsyncContextManager[Callable[[str], None] | None]:
+    if not named_address():
+        return contextlib.nullcontext()
+    from stockade.client.kept_evidence import keeping_evidence  # a tenth of the command's start
+
+    return keeping_evidence()
 
 
 def _archive(contexts: _Contexts) -> Iterator[bytes]:

@@ -8,7 +8,6 @@ from pathlib import Path
 import anyio
 from anyio.lowlevel import RunVar
 
-from stockade.client.known_hosts import meet
 from stockade.client.remote import Remote
 from stockade.client.transport import chosen_place
 from stockade.client.warden import ask
@@ -62,6 +61,8 @@ async def pull_image(reference: str, *, policy: Policy | None = None) -> StoredI
     """Fetch the layers that the store lacks. The warden checks each against the image's digests."""
     name = canonical(reference)
     if isinstance(remote := chosen_place(), Remote):
+        from stockade.client.known_hosts import meet  # slow to load, and every build imports this module
+
         await meet(remote)  # for its architecture
     async with login_options(host_of(name)) as login:
         while True:

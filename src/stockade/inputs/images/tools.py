@@ -36,14 +36,14 @@ def say(line: str) -> None:
 @contextlib.contextmanager
 def progress(label: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and one line elsewhere. Gives a function that takes the bytes done so far."""
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
-
     global _bars
     if not sys.stderr.isatty():
         say(f"{label} ...")
         yield lambda done: None
         return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
+
     # Jobs that overlap share one display, since two would draw over each other.
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeElapsedColumn()
     bars = _bars = _bars or Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
