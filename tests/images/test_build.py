@@ -33,7 +33,7 @@ def policy(**build):
 
 @pytest.fixture(scope="module", autouse=True)
 def base(bare_home, tmp_path_factory):
-    anyio.run(import_image, "shell", shell_tree(tmp_path_factory.mktemp("shell")))
+    anyio.run(import_image, "shell", shell_tree(tmp_path_factory.mktemp("shell"), "mknod"))
     ask_now(AliasImage(name="debian:*", target="shell"))
 
 
@@ -197,6 +197,7 @@ def test_a_build_that_lost_a_download_says_so_each_time_and_is_made_again_under_
     ("step", "budgets", "cause"),
     [
         ("RUN echo its last words; exit 7", {}, "its last words\n.*exit code: 7"),
+        ("RUN mknod /null c 1 3", {}, "Fix: A step cannot make devices"),
         ("COPY absent /", {}, "line 2:\n.*absent.*not found"),
         ("RUN head -c 200M /dev/zero >/big", {"disk": "100MiB"}, "ran out of room"),
         pytest.param(

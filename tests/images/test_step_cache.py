@@ -87,6 +87,13 @@ async def test_only_what_follows_an_edit_runs_again_and_only_for_the_same_task(b
     await import_image("shell", shell_tree(tmp_path / "shell", "getent"))
 
 
+async def test_two_tasks_share_no_build_whose_base_mounts_a_cache_for_it(tmp_path):
+    trigger = "FROM shell\nONBUILD RUN --mount=type=cache,target=/c :"
+    await build_image(tmp_path, trigger, policy=quick(), name="mounts")
+    built = [await build_image(tmp_path, "FROM mounts", policy=quick(), service=name) for name in "aab"]
+    assert built[0] == built[1] != built[2]
+
+
 def test_each_user_keeps_only_their_latest_caches(tmp_path):
     caches = [tmp_path / f"build-caches/0/{age}" for age in range(MOST_KEPT + 2)] + [tmp_path / "build-caches/7/99"]
     for cache in caches:

@@ -177,6 +177,8 @@ class Build:
         fix = "`stockade image build` shows all of its output."
         if self._rules.isolation == "gvisor" and re.search("not (supported|implemented)", report.output):
             fix = "gVisor lacks some calls. `build: {isolation: container}` has a weaker boundary."
+        if re.search("(mknod: |cannot create special file ).*not permitted", report.output):
+            fix = "A step cannot make devices, and no image keeps any. Remove those commands, or let them fail."
         where = f" at line {report.line}" if report.line else ""
         error = InputError("\n".join([f"The build of {self._origin} failed{where}:", *lines]), fix)
         return traffic.explain(error)

@@ -17,9 +17,14 @@ from stockade.warden.warden import Warden
 from stockade.wire.builds import BuildImage, Built, FindBuild, OfRecipe, Recipe
 
 
+def _may_mount_cache(text: str) -> bool:
+    return "--mount" in text and ("cache" in text or "type=$" in text)
+
+
 def _name(asked: OfRecipe, bases: dict[str, Image]) -> str:
     # What a cache mount holds can enter the image, so another task with the same Dockerfile must not be given it.
-    scope = asked.cache_scope if "=cache" in asked.recipe.dockerfile.lower() else None
+    lines = [asked.recipe.dockerfile, *(str(base.record.docker_config.get("OnBuild")) for base in bases.values())]
+    scope = asked.cache_scope if _may_mount_cache("".join(lines).lower()) else None
     inputs = [pins.version("buildkit"), asked.recipe.model_dump(mode="json", exclude={"bases"}), list(bases), scope]
     return build_name(inputs, list(bases.values()))
 
