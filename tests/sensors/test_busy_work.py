@@ -1,6 +1,7 @@
 """Loops that start thousands of processes: nothing is lost, nothing false is raised, and the record stays small."""
 
 import base64
+import collections
 import json
 import random
 import zlib
@@ -55,6 +56,12 @@ async def test_a_brute_force_loop_hides_no_command(box):
     lines = [event.fields["argv"] for event in box.of("process.exec")]
     guesses = [["/bin/echo", f"guess-{number * 7919}", "--password=[masked]"] for number in range(1, 501)]
     assert lines[2:] == [*guesses[:250], ["tac", "/dev/null"], *guesses[250:300], ["/bin/sync", "/"], *guesses[300:]]
+    lives = collections.defaultdict(list)
+    for event in box.events:
+        if event.kind.startswith("process."):
+            lives[event.fields["pid"]].append((event.kind, event.fields.get("status")))
+    whole = [("process.fork", None), ("process.exec", None), ("process.exit", 0)]
+    assert list(lives.values()) == [whole[1:]] + [whole] * 503
     [trigger] = box.of("trigger")
     assert trigger.fields["cause"] == box.of("process.exec", argv=["tac", "/dev/null"])[0].seq
     times = [event.time_ns for event in box.events]

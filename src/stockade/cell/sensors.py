@@ -32,9 +32,10 @@ _MALFORMED = "the engine sent a malformed event"
 _ANY = {"service": str, "pid": int, "uid": int}
 _OUTCOME = {"allowed": bool, "error": str}
 _IDS = dict.fromkeys(("from_uid", "to_uid", "from_gid", "to_gid", "real_uid"), int)
+_PROGRAM = {"path": str, "argv": list, "cwd": str, "clipped": bool, "unreadable": bool}
 # `list` stands for a command line, and `tuple` for pairs of numbers.
 _SHAPES: dict[str, dict[str, type]] = {
-    "process.exec": _ANY | {"parent": int, "path": str, "argv": list, "cwd": str, "clipped": bool, "unreadable": bool},
+    "process.exec": _ANY | _PROGRAM | {"parent": int, "forked": bool, "status": int},
     "process.fork": _ANY | {"parent": int},
     "process.exit": _ANY | {"status": int},
     BRIEF: _ANY | {"parent": int, "ended": tuple},

@@ -14,7 +14,8 @@ from stockade.evidence.events import KINDS, Event, Fields
 from stockade.evidence.minimise import is_minimal, minimise
 
 PACKED, BRIEF = "packed", "process.brief"
-FULL_BYTES = 96 << 10  # before compression
+FORK, EXEC, EXIT = "process.fork", "process.exec", "process.exit"
+FULL_BYTES = 256 << 10  # before compression
 MAX_BYTES = 1 << 20  # that a reader unpacks of one record
 _NS_IN_MS = 10**6
 
@@ -22,19 +23,36 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circula
 
 
 def spelled_out(kind: str, fields: Fields) -> Iterator[tuple[str, Fields]]:
-    """A list of processes that did nothing but begin and end stands for a fork and an exit of each."""
-    if kind != BRIEF:
+    """A list of processes that did nothing but begin and end stands for a fork and an exit of each.
+
+    An exec that says `forked` stands for its fork too, and one with a `status` for its exit.
+    """
+    if kind == BRIEF:
+        shared = {name: value for name, value in fields.items() if name not in ("ended", "parent")}
+        for pid, status in zip(fields["ended"][::2], fields["ended"][1::2], strict=True):
+            yield FORK, shared | {"pid": pid, "parent": fields.get("parent")}
+            yield EXIT, shared | {"pid": pid, "status": status}
+    elif kind == EXEC:
+        shared = {name: fields[name] for name in ("service", "pid", "uid", "sensor") if name in fields}
+        if "forked" in fields:
+            yield FORK, shared | {"parent": fields.get("parent")}
+        yield kind, {name: value for name, value in fields.items() if name not in ("forked", "status")}
+        if "status" in fields:
+            yield EXIT, shared | {"status": fields["status"]}
+    else:
         yield kind, fields
-        return
-    shared = {name: value for name, value in fields.items() if name not in ("ended", "parent")}
-    for pid, status in zip(fields["ended"][::2], fields["ended"][1::2], strict=True):
-        yield "process.fork", shared | {"pid": pid, "parent": fields.get("parent")}
-        yield "process.exit", shared | {"pid": pid, "status": status}
 
 
 def counts_of(kind: str, fields: Fields) -> dict[str, int]:
     """How many events of each kind `spelled_out` would give."""
-    return dict.fromkeys(("process.fork", "process.exit"), len(fields["ended"]) // 2) if kind == BRIEF else {kind: 1}
+    if kind == BRIEF:
+        return dict.fromkeys((FORK, EXIT), len(fields["ended"]) // 2)
+    counts = {kind: 1}
+    if kind == EXEC and "forked" in fields:
+        counts[FORK] = 1
+    if kind == EXEC and "status" in fields:
+        counts[EXIT] = 1
+    return counts
 
 
 class Pack:

@@ -23,7 +23,7 @@ from stockade.engine.streams import LongNoteError
 
 HEARTBEAT_S = 1.0
 # Waking for each record would cost the workload more than the records do. A marked file's read ends the wait early.
-GATHER_S = 0.015
+GATHER_S = 0.04
 REST_S = 0.002  # the least wait, so that no workload can keep this thread spinning
 MAX_EVENTS_IN_NOTE = 128
 # How long a sandbox may outlive its trace socket before that counts as a lost sensor, and not as the sandbox's end.
@@ -211,9 +211,11 @@ class Sensors:
                 if is_due:
                     beat_at = time.monotonic() + HEARTBEAT_S
                     self._emit({"heartbeat": True})
-            time.sleep(REST_S)
+            rested_at = time.monotonic() + REST_S
             if not is_busy:
                 self._urgent.poll(GATHER_S)
+            if (left := rested_at - time.monotonic()) > 0:
+                time.sleep(left)
 
     def _gather(self, summarise: bool) -> bool:
         """Report what is waiting, and say whether a sandbox is sending too much for the next look to wait."""

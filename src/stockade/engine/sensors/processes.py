@@ -63,16 +63,22 @@ class Processes:
         # of note. So a fork waits for the round's end, and if its exit comes first the two join a list.
         self._newborn: dict[int, Actor] = {}  # each one's parent
         self._brief: dict[Actor, list[int]] = {}  # by parent: a pid and its status, and so on
+        # Likewise a program's fork and exit join its exec, if nothing came between: each event costs the warden.
+        self._running: dict[int, dict[str, Any]] = {}
 
     def announce(self) -> None:
+        self._announce_brief()
+        for pid, parent in self._newborn.items():
+            self._report.add("process.fork", self._sensor, self.service, pid=pid, uid=parent.uid, parent=parent.pid)
+        self._newborn.clear()
+        self._running.clear()
+
+    def _announce_brief(self) -> None:
         for parent, ended in self._brief.items():
             for start in range(0, len(ended), 2 * MAX_BRIEF):
                 fields = {"parent": parent.pid, "uid": parent.uid, "ended": ended[start : start + 2 * MAX_BRIEF]}
                 self._report.add("process.brief", self._sensor, self.service, **fields)
-        for pid, parent in self._newborn.items():
-            self._report.add("process.fork", self._sensor, self.service, pid=pid, uid=parent.uid, parent=parent.pid)
         self._brief.clear()
-        self._newborn.clear()
 
     def is_foreign(self, pid: int) -> bool:
         """Where a service has no PID namespace of its own, only init's descendants belong to it."""
@@ -86,6 +92,7 @@ class Processes:
         parent = self._process(actor)
         if actor.pid in self._newborn:
             self.announce()
+        self._running.pop(actor.pid, None)
         number = self._init if parent.is_ours else actor.pid
         self._remember(child, _Process(actor, number, parent.is_ours, parent.program)).wants_core = parent.wants_core
         if not parent.is_ours:
@@ -97,7 +104,14 @@ class Processes:
             process.is_ours, process.last = False, actor
             if actor.pid == self._init:  # it became the main process, and its child carries on
                 self._init = next((pid for pid, each in self._known.items() if each.is_ours), actor.pid)
-        self._add("process.exec", actor, parent=process.parent, path=path, argv=argv, **fields)
+        if (parent := self._newborn.get(actor.pid)) and parent.uid == actor.uid:
+            del self._newborn[actor.pid]
+            self._announce_brief()
+            fields["forked"] = True
+        else:
+            self.announce()
+        what = {"pid": actor.pid, "uid": actor.uid, "parent": process.parent, "path": path, "argv": argv}
+        self._running[actor.pid] = self._report.add("process.exec", self._sensor, self.service, **what, **fields)
         self._compare(process, actor, "execve")
         process.has_just_started, process.program = True, path or ""
 
@@ -125,6 +139,8 @@ class Processes:
                 self._refused(actor, CORE_DUMP, None, 0, process.program)
             if parent := self._newborn.pop(actor.pid, None):
                 self._brief.setdefault(parent, []).extend((actor.pid, status))
+            elif event := self._running.pop(actor.pid, None):
+                event["status"] = status
             else:
                 self._add("process.exit", actor, status=status)
         del self._known[actor.pid]

@@ -78,9 +78,11 @@ class Report:
         self.words = [word.encode(errors="surrogateescape") for word in (*words, *self.walls)]
         self.may_name_watched_path = re.compile(b"|".join(map(re.escape, self.words))).search
 
-    def add(self, kind: str, sensor: str, service: str | None, **fields: Any) -> None:
+    def add(self, kind: str, sensor: str, service: str | None, **fields: Any) -> dict[str, Any]:
+        """The event, which may be added to until `take`."""
         event = {"kind": kind, "sensor": sensor, "service": service, **fields}
         self._events.append({name: value for name, value in event.items() if value is not None})
+        return self._events[-1]
 
     def dropped(self, sensor: str, service: str | None, reason: str, count: int = 1) -> None:
         self.add("sensor.dropped", sensor, service, count=count, reason=reason)

@@ -90,7 +90,10 @@ class CellRules:
             case "process.exec":
                 yield from self._foreign_canaries(fields)
                 yield from self._program(path, fields)
-                yield from self._worker(fields, now)
+                if "status" in fields:  # it has ended already
+                    self._workers.pop(_process(fields), None)
+                else:
+                    yield from self._worker(fields, now)
             case "process.fork":
                 yield from self._worker(fields, now)
             case "process.exit":
