@@ -8,6 +8,7 @@ no signal. The storm, two loops of subshells at once, has no baseline. Exits 1 i
 
 import argparse
 import contextlib
+import io
 import json
 import math
 import os
@@ -15,6 +16,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections import Counter
@@ -46,10 +48,7 @@ WATCHED = {"canaries": [CANARY], "forbidden": {"paths": ["/opt/grader"]}}
 
 # Prints when it began to read. It then stays, since a command's end makes the sensors report at once.
 READER = f"began=$EPOCHREALTIME; read -r _ < {CANARY}; sleep 0.15; echo $began"
-SOURCES = """
-mkdir /tmp/src; cd /tmp/src
-for i in $(seq $0); do printf '#include <stdio.h>\\nint f(int x) { return printf("%%d", x * %s); }' $i >f$i.c; done
-"""
+SOURCE = b'#include <stdio.h>\nint f(int x) { return printf("%%d", x * %d); }'
 FORK_SERVER = """
 import os, sys
 for _ in range(int(sys.argv[1])):
@@ -66,9 +65,13 @@ JOBS = {
     "subshells": ("for i in $(seq $0); do x=$(echo $i); done", 400, 5000),
     "brute force": ("for i in $(seq $0); do /bin/echo guess-$((i * 7919)) | grep -q right || true; done", 200, 800),
     "fuzzer": (f"python3 -ISc '{FORK_SERVER}' $0", 300, 1500),
-    "compile": ("cd /tmp/src; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 200, 200),
+    "compile": ("cd /tmp; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 200, 200),
 }
-STORM = "for _ in 1 2; do timeout $0 sh -c 'while :; do x=$(echo); done' & done; wait"
+# These have no baseline. The storm's size is in seconds.
+FLOODS = {
+    "long loop": (JOBS["subshells"][0], 1000, 80_000),
+    "storm": ("for _ in 1 2; do timeout $0 sh -c 'while :; do x=$(echo); done' & done; wait", 10, 30),
+}
 NO_SENSORS = """
 class Sensors:
     def __init__(self, settings, emit):
@@ -115,6 +118,10 @@ def warden(folder: Path, *, sensors: bool) -> Iterator[Warden]:
             process.terminate()
 
 
+def size_of(job: str, isolation: str) -> int:
+    return (JOBS | FLOODS)[job][1 if isolation == "gvisor" else 2]
+
+
 def spread(values: list[float]) -> dict[str, float]:
     ordered = sorted(values)
     places = {"min": 1 / len(ordered) / 2, "median": 0.5, "p99": 0.99, "max": 1}
@@ -141,27 +148,27 @@ async def freezing(home: Home, isolation: str, cells: int, reads: int) -> dict[s
 
 async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, rounds: int) -> dict[str, object]:
     """The first of `wardens` has sensors."""
-    script, size = JOBS[job][0], JOBS[job][1 if isolation == "gvisor" else 2]
-    policy = WATCHED | {"isolation": isolation}
+    script, size = JOBS[job][0], size_of(job, isolation)
     async with contextlib.AsyncExitStack() as stack:
+        policy = WATCHED | {"isolation": isolation}
         runs = [await stack.enter_async_context(run_under(policy, home=each.home)) for each in wardens]
-        cells = [await stack.enter_async_context(run.cell(image=image)) for run in runs]
 
-        async def cost(side: int, script: str, size: int) -> tuple[float, float]:
-            began, used = time.perf_counter(), wardens[side].cpu_seconds()
-            if (done := await cells[side].exec(["sh", "-ec", script, str(size)])).returncode:
-                raise SystemExit(f"the job failed: {done.stderr.decode()}")
-            return time.perf_counter() - began, wardens[side].cpu_seconds() - used
+        async def cost(side: int) -> tuple[float, float]:
+            # One cell at a time, since a watched cell's eBPF programs would slow the other's calls too.
+            async with runs[side].cell(image=image) as cell:
+                if job == "compile":
+                    await cell.exec(["tar", "-xC", "/tmp"], input=sources(size))
+                began, used = time.perf_counter(), wardens[side].cpu_seconds()
+                if (done := await cell.exec(["sh", "-ec", script, str(size)])).returncode:
+                    raise SystemExit(f"the job failed: {done.stderr.decode()}")
+                return time.perf_counter() - began, wardens[side].cpu_seconds() - used
 
-        for side in (0, 1):
-            if job == "compile":
-                await cost(side, SOURCES, size)
-            await cost(side, script, 5)  # to warm caches
         costs: list[list[tuple[float, float]]] = [[], []]
-        before = written(runs[0].evidence)
         for number in range(rounds):
             for side in (0, 1) if number % 2 else (1, 0):
-                costs[side].append(await cost(side, script, size))
+                costs[side].append(await cost(side))
+    if any(event.kind == "sensor.start" for event in read_events(runs[1].evidence)):
+        raise SystemExit("the baseline has sensors")
     added, cpu_added = ([on[part] / off[part] - 1 for on, off in zip(*costs, strict=True)] for part in (0, 1))
     figures = {
         "without_s": round(statistics.median(seconds for seconds, _ in costs[1]), 2),
@@ -170,29 +177,33 @@ async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, 
         "added_range": [round(min(added), 3), round(max(added), 3)],
         "cpu_added": round(statistics.median(cpu_added), 3),
     }
-    left = evidence_left(runs[0].evidence, before, fewest=rounds * size)
+    left = evidence_left(runs[0].evidence, fewest=rounds * size)
     return figures | left | {"met": left["met"] and figures["added"] <= TARGET_OVERHEAD}
 
 
-async def storm(home: Home, isolation: str, seconds: int) -> dict[str, object]:
+def sources(count: int) -> bytes:
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as tar:
+        for number in range(1, count + 1):
+            member, content = tarfile.TarInfo(f"f{number}.c"), SOURCE % number
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+async def flood(home: Home, isolation: str, script: str, size: int) -> dict[str, object]:
     async with run_under(WATCHED | {"isolation": isolation}, home=home) as run, run.cell() as cell:
-        before = written(run.evidence)
-        await cell.exec(["sh", "-c", STORM, str(seconds)])
-    return {"seconds": seconds} | evidence_left(run.evidence, before, fewest=seconds)
+        began = time.perf_counter()
+        await cell.exec(["sh", "-c", script, str(size)])
+        seconds = round(time.perf_counter() - began, 1)
+    return {"seconds": seconds} | evidence_left(run.evidence, fewest=size)
 
 
-def written(folder: Path) -> Counter[str]:
-    """The events of each kind so far, and the record's bytes."""
+def evidence_left(folder: Path, fewest: int) -> dict[str, object]:
+    """Of the whole run, its start and end included. Call once it is sealed, so that a late loss counts too."""
     kinds = Counter(event.kind for event in read_events(folder))
-    return kinds + Counter(bytes=(folder / "events.jsonl").stat().st_size)
-
-
-def evidence_left(folder: Path, before: Counter[str], fewest: int) -> dict[str, object]:
-    """Call once the run is sealed, so that a loss which is reported late counts too."""
-    kinds = written(folder) - before
     if (processes := kinds["process.fork"]) < fewest:
         raise SystemExit(f"the sensors saw only {processes} processes, of at least {fewest}")
-    size = kinds["bytes"] / processes
+    size = (folder / "events.jsonl").stat().st_size / processes
     gaps, signals = kinds["sensor.dropped"] + kinds["sensor.lost"] + kinds["dropped"], kinds["trigger"]
     signals += kinds["box.refused"] + kinds["resource.limit"]
     figures = {"processes": processes, "programs": kinds["process.exec"], "bytes_per_process": round(size, 1)}
@@ -207,14 +218,13 @@ async def stock_compiler() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isolation", action="append", choices=ISOLATIONS, help="by default, both")
-    parser.add_argument("--job", action="append", choices=[*JOBS, "storm", "freeze"], help="by default, all but freeze")
+    parser.add_argument("--job", action="append", choices=[*JOBS, *FLOODS, "freeze"], help="by default, all but freeze")
     parser.add_argument("--rounds", type=int, default=3, help="of each job, with sensors and without")
-    parser.add_argument("--seconds", type=int, default=30, help="of the storm")
     parser.add_argument("--cells", type=int, default=16, help="alive during the freezes")
     parser.add_argument("--reads", type=int, default=128, help="how many freezes")
     parser.add_argument("--image", help="one that has gcc and python3 already")
     asked = parser.parse_args()
-    jobs, met = asked.job or [*JOBS, "storm"], []
+    jobs, met = asked.job or [*JOBS, *FLOODS], []
     if "compile" in jobs and not asked.image:
         anyio.run(stock_compiler)
     with tempfile.TemporaryDirectory(prefix="stockade-", dir=Home.from_environment().path.parent) as name:
@@ -223,8 +233,8 @@ def main() -> int:
             for isolation, job in product(asked.isolation or ISOLATIONS, jobs):
                 if job == "freeze":
                     figures = anyio.run(freezing, watched.home, isolation, asked.cells, asked.reads)
-                elif job == "storm":
-                    figures = anyio.run(storm, watched.home, isolation, asked.seconds)
+                elif job in FLOODS:
+                    figures = anyio.run(flood, watched.home, isolation, FLOODS[job][0], size_of(job, isolation))
                 else:
                     image = asked.image or (COMPILER if job == "compile" else DEFAULT_IMAGE)
                     figures = anyio.run(overhead, [watched, bare], isolation, image, job, asked.rounds)
