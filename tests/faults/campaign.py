@@ -143,7 +143,7 @@ class Campaign:
         def opening():
             async def solve(state, generate):
                 self._review()
-                if state.sample_id != IN_A_MICROVM and (began := self._first_seen.get(_cell())):
+                if state.sample_id != IN_A_MICROVM and (began := self._first_seen.get((_cell(), True))):
                     self._start_s = time.monotonic() - began
                 self._reach(state.sample_id, "before the model")
                 return state
@@ -271,9 +271,11 @@ class Campaign:
             while (self._at_start or self._at_boot) and not done.wait(0.02) and not self.wrong:
                 cells = os.listdir(self.home.cells) if self.home.cells.exists() else ()
                 for cell in cells:
-                    if cell not in self._first_seen:
-                        self._first_seen[cell] = time.monotonic()
-                        if self._at_start and len(self._first_seen) % 3 == 1:
+                    # A spare engine starts long before its services do.
+                    step = (cell, bool(strikes.group_of(self.home, cell, "workload/services").existing()))
+                    if step not in self._first_seen:
+                        self._first_seen[step] = time.monotonic()
+                        if self._at_start and len(self._first_seen) % 5 == 1:
                             self._strike_start(cell)
                     elif self._at_boot and strikes.find(self.home, cell, "QEMU"):
                         time.sleep(self._at_boot[0].delay)

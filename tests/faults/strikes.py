@@ -41,8 +41,12 @@ def _parent(pid):
     return int((_read(pid, "stat").rpartition(") ")[2].split() or [0, 0])[1])
 
 
+def group_of(home, cell, group):
+    return Cgroup(f"/{cgroup_name(home)}/{cell}/{group}")
+
+
 def processes(home, cell, group=""):
-    return Cgroup(f"/{cgroup_name(home)}/{cell}/{group}").pids()
+    return group_of(home, cell, group).pids()
 
 
 def warden_of(home):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +32,16 @@ class StartedEngine:
     listening: asyncio.Task[str | None]  # done once the engine has gone; see `Channel.listen`
 
 
+@contextlib.contextmanager
+def head_start(allocation: Allocation) -> Iterator[None]:
+    allocation.cgroup.weigh(_HEAD_START_WEIGHT)
+    timer = asyncio.get_running_loop().call_later(_HEAD_START_S, allocation.cgroup.weigh, 1)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def new_outer_network() -> int:
     namespace = linux.new_network()
     linux.in_network(namespace, lambda: network.tune(forwarding=False))
@@ -50,8 +60,7 @@ async def start_engine(
 ) -> AsyncIterator[StartedEngine]:
     """With a `hypervisor`, in a microVM. Leaving lets go of what the warden holds; teardown kills what runs."""
     async with contextlib.AsyncExitStack() as stack:
-        allocation.cgroup.weigh(_HEAD_START_WEIGHT)
-        stack.callback(asyncio.get_running_loop().call_later(_HEAD_START_S, allocation.cgroup.weigh, 1).cancel)
+        stack.enter_context(head_start(allocation))
         scratch = asyncio.create_task(make_scratch(allocation, engine_spec.budgets.disk))
         stack.push_async_callback(cancel_and_wait, scratch)
         outer = await in_thread(lambda: closed_with(stack, new_outer_network()))

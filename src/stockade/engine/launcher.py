@@ -4,8 +4,8 @@ import math
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from stockade.engine import capabilities, disks, linux, network
 from stockade.engine.cgroups import Cgroup
@@ -17,8 +17,7 @@ from stockade.engine.runtimes import Runtime
 from stockade.engine.sensors import Sensors
 
 
-@dataclass
-class Launcher:
+class Launcher(NamedTuple):  # `dataclasses` takes a tenth of the time that the engine needs to load
     service: Message
     runtime: Runtime
     cgroup: Cgroup

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import socket
 import subprocess
 import time
@@ -53,7 +52,10 @@ class Runtime:
     def run(self, flags: Sequence[str], control: socket.socket) -> int:
         """Start the container. Returns the process that lasts as long as it does: its PID 1, or gVisor's sandbox."""
         directory = self._directory
-        shutil.rmtree(directory / "state", ignore_errors=True)  # `delete` would remove the cgroup too
+        if (directory / "state").exists():
+            import shutil  # which only a restart needs
+
+            shutil.rmtree(directory / "state", ignore_errors=True)  # `delete` would remove the cgroup too
         argv = [*self._command, *flags, "run", "--detach", f"--bundle={directory}", f"--pid-file={directory}/pid"]
         self._call(self._cgroup.enter(argv) if self.name == "runsc" else argv, control)
         return int((directory / "pid").read_text())

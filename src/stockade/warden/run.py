@@ -16,7 +16,7 @@ from stockade.cell.microvm.pool import Pool
 from stockade.cell.microvm.sizes import most_overhead
 from stockade.cell.microvm.store import GuestStore
 from stockade.cell.network import gateway
-from stockade.cell.started_engine import StartedEngine, start_engine
+from stockade.cell.started_engine import StartedEngine, head_start, start_engine
 from stockade.cell.startup import start_services
 from stockade.cell.waiting import cancel_and_wait
 from stockade.engine.framing import Message
@@ -64,7 +64,10 @@ class LiveRun:
 
     def __post_init__(self) -> None:
         spares = min(self.policy.microvm.pool, self.policy.budgets.run.cells)
-        self.pool = Pool(spares, self._started_engine, usable=lambda spare: not spare.listening.done())
+        self._microvms, self._host_engines = (
+            Pool(size, self._started_engine, usable=lambda spare: not spare.listening.done()) for size in (spares, 1)
+        )
+        self._last_engine_spec: EngineSpec | None = None
 
     def cell_config(self, spec: CellSpec, labels: Labels) -> CellConfig:
         if not (isolation := overridden_isolation(self.policy.overrides, labels, spec)):
@@ -79,10 +82,12 @@ class LiveRun:
             size += most_overhead(self.policy.budgets, allow_emulation=self.policy.allow_emulation)
         async with self.run_supervisor.admit(), self.memory.reserve(size, lambda: call.notify(Notice(notice="queued"))):
             cell = None
+            pool = self._microvms if cell_config.isolation in MICROVM_ISOLATIONS else self._host_engines
             try:
-                async with self.pool.take(cell_config.engine_spec) as started_engine:
+                async with pool.take(cell_config.engine_spec) as started_engine:
                     cell = Cell(cell_config, started_engine, self.run_supervisor.observe, call.notify)
-                    await self._live(cell, copies, call)
+                    with head_start(cell.allocation):  # a spare's own ran out while it waited
+                        await self._live(cell, copies, call)
             finally:
                 summary = self._strike_out(cell) if cell and cell.id in self.cells else {}
         return summary
@@ -90,7 +95,8 @@ class LiveRun:
     async def close(self) -> None:
         self.closing = True
         await cancel_and_wait(*self.leases)
-        await self.pool.close()
+        await self._microvms.close()
+        await self._host_engines.close()
 
     @contextlib.asynccontextmanager
     async def _started_engine(self, engine_spec: EngineSpec) -> AsyncIterator[StartedEngine]:
@@ -153,8 +159,7 @@ class LiveRun:
                 await start_services(cell)
                 cell.ready = True
                 call.ready(CellOpened(cell=cell.id, isolation=cell.isolation, facts=cell.facts))
-                if cell.isolation in MICROVM_ISOLATIONS:
-                    self.pool.refill(cell.cell_config.engine_spec)
+                self._start_spares(cell)
         except Exception as caught:
             error = caught.exceptions[0] if isinstance(caught, ExceptionGroup) else caught
             if cell.ended.is_set():
@@ -164,6 +169,15 @@ class LiveRun:
                 cell.end(error)
             else:
                 cell.fail(f"the warden failed: {error!r}")
+
+    def _start_spares(self, cell: Cell) -> None:
+        """On the host a spare saves too little to gamble on, so it waits until an evaluation has repeated itself."""
+        engine_spec = cell.cell_config.engine_spec
+        if cell.isolation in MICROVM_ISOLATIONS:
+            self._microvms.refill(engine_spec)
+        elif cell.labels.epoch is not None and engine_spec == self._last_engine_spec:
+            self._host_engines.refill(engine_spec)
+        self._last_engine_spec = engine_spec
 
     def _strike_out(self, cell: Cell) -> Message:
         assert cell.error and cell.allocation.teardown
