@@ -29,12 +29,13 @@ from stockade.cell.microvm import choice, firecracker, initramfs
 from stockade.cell.microvm.hypervisor import Disk, Machine
 from stockade.cell.microvm.launch import runtime_command
 from stockade.cell.microvm.qemu import Qemu
-from stockade.cell.microvm.sizes import guest_cpus, guest_memory_mib
+from stockade.cell.microvm.sizes import guest_cpus
 from stockade.cell.microvm.store import GuestStore
 from stockade.client.warden import ask
 from stockade.engine import bundle
 from stockade.images.store import Store
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Labels
+from stockade.spec.cell.needs import guest_memory_mib
 from stockade.spec.home import Home
 from stockade.spec.policy.budgets import Budgets
 from stockade.spec.policy.policy import Policy

@@ -16,9 +16,10 @@ from stockade.api.run import lone_service
 from stockade.client import transport
 from stockade.client.launcher import listening
 from stockade.client.warden import ask, ask_now
+from stockade.spec.cell.needs import reservation
 from stockade.spec.policy.ceiling import under_ceiling
 from stockade.spec.policy.policy import Policy
-from stockade.warden.memory import Memory, host_memory, reservation
+from stockade.warden.memory import Memory, host_memory
 from stockade.wire.cells import ListCells
 from stockade.wire.host import Ping, Sweep
 from tests.core.cells import output

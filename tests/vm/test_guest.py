@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import stockade
-from stockade.cell.microvm.sizes import most_overhead
 from stockade.cell.microvm.store import GuestStore
 from stockade.errors import InputError
 from stockade.spec.cell.cell import GUEST
+from stockade.spec.cell.needs import most_overhead
 from stockade.spec.policy.budgets import Budgets
 from stockade.warden.memory import host_memory
 from tests.vm.cells import hypervisor_of, in_guest, open_cell, policy, service, shell, spec, status

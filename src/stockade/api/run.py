@@ -5,7 +5,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from stockade.inputs.policy_files import gather
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Labels, Network, Service
 from stockade.spec.document import parse
 from stockade.spec.host_note import identity_of
-from stockade.spec.hosts import host_restored, kept_home
+from stockade.spec.hosts import host_restored, kept_home, named_cluster
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
 from stockade.wire.cells import OpenCell
@@ -51,6 +51,7 @@ class Run:
         self.notices: list[str] = lease.ready.notices
         self._kept: KeptEvidence | None = None
         self._host: str | None = None  # as a gate knows it, if it is another machine
+        self._assured: Collection[str] | None = None  # the only other hosts that may get a cell, where a gate says so
         self._policy = parse(Policy, lease.ready.policy | {"isolation": self.isolation}, "the warden's answer")
         if isinstance(home, Remote):
             # These name the variables and files that this process reads and sends, so a host has no say in them.
@@ -64,6 +65,13 @@ class Run:
         """Before it is closed, this means that its warden has gone."""
         return self._lease.exchange.finished
 
+    def _for_each_part(self, listener: Callable[["Run"], object]) -> None:
+        """On a cluster, a run gains a part with evidence of its own on each node. Anywhere else it is its only one."""
+        listener(self)
+
+    def _part_of(self, cell: Cell) -> "Run":
+        return self
+
     @classmethod
     async def _open(
         cls, policy: Policy | PolicySource = None, conditions: Message | None = None, home: Place | None = None
@@ -72,6 +80,10 @@ class Run:
             policy = parse(Policy, policy, "the policy")
         elif not isinstance(policy, Policy):
             policy = load_policy(Path(policy) if policy else None)
+        if not home and (cluster := named_cluster()):
+            from stockade.api.spread_run import SpreadRun  # which is made of these
+
+            return await SpreadRun._spread(cluster, policy, conditions or {})
         home, conditions, files = home or chosen_place(), conditions or {}, gather(policy.egress)
         if isinstance(home, Remote):
             facts = await meet_for_work(home)
@@ -159,7 +171,7 @@ class Run:
                     on_notice({"notice": "policy", "reason": notice})
             spec, copies = await compose.stock(project, self._policy), project.copies
         else:
-            if self._home == chosen_place():
+            if named_cluster() or self._home == chosen_place():
                 await ensure_image(image or DEFAULT_IMAGE, policy=self._policy)
             spec = lone_service(image or DEFAULT_IMAGE)
         async with self._cell(spec, copies, labels, on_notice) as cell:

@@ -12,7 +12,7 @@ from pathlib import Path
 from stockade.assure.outcome import GapError
 from stockade.client.jobs import Asker, job_on
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_place
+from stockade.client.transport import image_place
 from stockade.spec.home import Home
 from stockade.tools.compiler import compiled
 
@@ -27,7 +27,7 @@ def probe_program() -> Path:
 
 async def program_for_cells() -> bytes:
     """As the cells' host compiled it. It is never run here."""
-    if isinstance(remote := chosen_place(), Remote):
+    if isinstance(remote := await image_place(), Remote):
         async with job_on(remote, "program") as job:
             return base64.b64decode((await job.receive(str)).encode(errors="replace") + b"==")
     return (await asyncio.to_thread(probe_program)).read_bytes()

@@ -67,7 +67,11 @@ class CellConfig:
 
     def describe_images(self) -> Message:
         return {
-            name: {"reference": image.reference, "digest": image.digest, "substitutions": image.substitutions}
+            name: {
+                "reference": image.record.copy_of or image.reference,
+                "digest": image.digest,
+                "substitutions": image.substitutions,
+            }
             for name, image in self.images.items()
         }
 

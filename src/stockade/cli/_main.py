@@ -14,7 +14,8 @@ import typer
 
 import stockade
 from stockade import cli
-from stockade.cli._output import BAD_INPUT, complain
+from stockade.cli._output import BAD_INPUT, CLEAN, GAP, complain
+from stockade.client.unreached import noting_unreached
 from stockade.errors import StockadeError
 
 PANELS = {
@@ -60,8 +61,13 @@ def main() -> None:
     gc.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold a letter that the locale's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="stockade")
-    except StockadeError as error:
-        complain(error)
-        sys.exit(BAD_INPUT)
+    with noting_unreached() as unreached:
+        try:
+            app(prog_name="stockade")
+        except StockadeError as error:
+            complain(error)
+            sys.exit(BAD_INPUT)
+        except SystemExit as ended:
+            for node, reason in unreached.items():
+                complain(f"This leaves out {node}. {reason}")
+            sys.exit(ended.code or (GAP if unreached else CLEAN))

@@ -9,7 +9,7 @@ import typer
 from stockade.cli._output import CLEAN, FINDING, GAP, JsonFlag, print_json
 from stockade.errors import InputError
 from stockade.report.terminal import console, printable, table
-from stockade.spec.hosts import HOST_VARIABLE, address_from, named_address
+from stockade.spec.hosts import FORMS, HOST_VARIABLE, ClusterAddress, address_from, named_address
 from stockade.spec.quantities import show_size
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def list_hosts(context: typer.Context, as_json: JsonFlag = False) -> None:
         for row in (row for row in rows if row.detail):
             print(printable(f"{row.host}: {row.detail}"))
     else:
-        print(f"No other host is known. Name one with {HOST_VARIABLE}=ssh://[USER@]HOST[:PORT].")
+        print(f"No other host is known. Set {HOST_VARIABLE} to {FORMS}.")
     states = {row.state for row in rows}
     raise typer.Exit(FINDING if states & {"out of use", "key changed"} else GAP if "unreached" in states else CLEAN)
 
@@ -62,7 +62,7 @@ def pin(
     from stockade.wire.host import DescribeHost
 
     if not (address := address_from(host, "HOST") if host else named_address()):
-        raise InputError("No host was named.", "Give one, as ssh://[USER@]HOST[:PORT].")
+        raise InputError("No host was named.", f"Give one, as {FORMS}.")
     remote = remote_at(address)
     chosen = read_public_key(key) if key else anyio.run(lambda: ask(DescribeHost(), home=remote)).key
     KnownHost(remote.name).pin(chosen)
@@ -78,8 +78,14 @@ def clear(host: Address = None) -> None:
     from stockade.client.warden import ask
     from stockade.wire.host import ClearHost
 
-    place = remote_at(address_from(host, "HOST")) if host else chosen_place()
-    anyio.run(lambda: ask(ClearHost(), home=place))
+    address = address_from(host, "HOST") if host else named_address()
+    place = remote_at(address) if address else chosen_place()
+    try:
+        anyio.run(lambda: ask(ClearHost(), home=place))
+    except InputError:
+        if not isinstance(address, ClusterAddress):
+            raise
+        anyio.run(lambda: ask(ClearHost(), home=remote_at(address.for_root())))  # which only an operator may
     if isinstance(place, Remote):
         KnownHost(place.name).clear()
     print(f"{place.name if isinstance(place, Remote) else 'This host'} is in use.")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -34,8 +35,12 @@ def command(
     ] = None,
     unit: Annotated[bool, typer.Option("--unit", help="Print a systemd unit that does this, and exit.")] = False,
     stdio: Annotated[
-        bool, typer.Option("--stdio", help="Join standard input and output to the warden. A client runs this over SSH.")
+        bool,
+        typer.Option("--stdio", help="Join standard input and output to the warden. A client runs this from afar."),
     ] = False,
+    also_at: Annotated[
+        Path | None, typer.Option(help="A second socket, for containers that must see nothing else of the home.")
+    ] = None,
 ) -> None:
     """Run the warden until it is stopped. Root needs none: its commands start one by themselves."""
     import grp
@@ -47,12 +52,13 @@ def command(
     if stdio:
         from stockade.client.relay import relay
 
-        if group or unit:
+        if group or unit or also_at:
             raise InputError("--stdio goes with no other flag.", "Leave the others out.")
         relay(home)
         return
+    more = ["--also-at", str(also_at.absolute())] if also_at else []
     if unit:
-        words = [sys.executable, "-P", "-m", "stockade", "serve", *(["--group", group] if group else [])]
+        words = [sys.executable, "-P", "-m", "stockade", "serve", *(["--group", group] if group else []), *more]
         print(_UNIT.format(home=_quoted(f"STOCKADE_HOME={home.path}"), command=" ".join(map(_quoted, words))), end="")
         return
     if os.geteuid() != 0:
@@ -67,7 +73,7 @@ def command(
     if listening(home):
         fix = "Stop it first. One that started by itself leaves after 30 idle seconds."
         raise HostError(f"A warden is already listening at {home.socket}.", fix)
-    argv = warden_command(home, *options)
+    argv = warden_command(home, *options, *more)
     os.execve(argv[0], argv, warden_environment(home))
 
 

@@ -1,14 +1,15 @@
 """Responds to an incident. A trigger has often destroyed the cell before anyone comes, so the record is read too."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os.path import isfile
+from typing import Any
 
 import anyio
 
 from stockade.client.kept_evidence import fetch_run
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_place
+from stockade.client.transport import Place, chosen_place, remote_at
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import StockadeError
@@ -16,7 +17,7 @@ from stockade.evidence.folder import CAPTURES, SEAL, read_events
 from stockade.evidence.seal import public_key_path
 from stockade.evidence.verify import verify
 from stockade.spec.home import Home
-from stockade.spec.hosts import kept_home
+from stockade.spec.hosts import kept_home, kept_nodes, named_cluster
 from stockade.wire.orders import Contain, Contained
 
 _TRIES = 20
@@ -24,19 +25,24 @@ _TRIES = 20
 
 async def respond(names: Sequence[str], everything: bool, reason: str | None) -> Message:
     """`cells` were alive until now. `ended` are the cells of the named runs that had a signal or a stop earlier."""
-    remote = place if isinstance(place := chosen_place(), Remote) else None
-    home = kept_home(remote.name) if remote else Home.from_environment()
     # Another user's evidence cannot be read, and then only the live cells are reported.
-    on_record = [name for name in dict.fromkeys(names) if "/" not in name and isfile(home.evidence / name / SEAL)]
-    contained = await ask(Contain(names=list(names), all=everything, reason=reason, may_be_over=on_record))
-    if remote:  # only now, so that no download holds up the stop
-        contained = await _fetched(remote, contained, on_record)
-    just_now = {row.cell for row in contained.cells}
-    cells = [row.model_dump(mode="json", exclude={"exposure"}) | row.exposure for row in contained.cells]
+    on_record = {
+        name: place
+        for name in names
+        for place in _places()
+        if "/" not in name and isfile(_home_of(place).evidence / name / SEAL)
+    }
+    order, rows = Contain(names=list(names), all=everything, reason=reason, may_be_over=list(on_record)), []
+    for place, contained in (await _contain(order)).items():
+        if isinstance(place, Remote):  # only now, so that no download holds up the stop
+            contained = await _fetched(place, contained, [run for run in on_record if on_record[run] == place])
+        rows += contained.cells
+    just_now = {row.cell for row in rows}
+    cells = [row.model_dump(mode="json", exclude={"exposure"}) | row.exposure for row in rows]
     ended: list[Message] = []
     records: dict[str, Message] = {}
-    for run in on_record:
-        folder = home.evidence / run
+    for run, place in on_record.items():
+        folder = (home := _home_of(place)).evidence / run
         found = verify(folder, public_key_path(home), run=run)
         records[run] = {"state": found.state, "problem": found.problem}
         unfinished: dict[str | None, Message] = {}
@@ -51,6 +57,23 @@ async def respond(names: Sequence[str], everything: bool, reason: str | None) ->
                     ended.append(kept | labels | fields["exposure"] | {"evidence": str(folder)})
         records[run]["cells_without_an_end"] = list(unfinished)
     return {"cells": cells, "ended": ended, "records": records}
+
+
+def _places() -> list[Place]:
+    return [*map(remote_at, kept_nodes(cluster))] if (cluster := named_cluster()) else [chosen_place()]
+
+
+def _home_of(place: Place) -> Home:
+    return kept_home(place.name) if isinstance(place, Remote) else place
+
+
+async def _contain(order: Contain) -> Mapping[Any, Contained]:
+    """By each `Place` that answered."""
+    if not (cluster := named_cluster()):
+        return {chosen_place(): await ask(order)}
+    from stockade.client.cluster.routing import ask_each
+
+    return await ask_each(order, cluster)
 
 
 async def _fetched(remote: Remote, contained: Contained, runs: Sequence[str]) -> Contained:

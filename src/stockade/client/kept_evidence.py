@@ -12,7 +12,7 @@ from stockade.client.connection import in_background
 from stockade.client.evidence_copy import EvidenceCopy, ForgedError
 from stockade.client.known_hosts import KnownHost, meet, meet_for_work, share_hold
 from stockade.client.remote import Remote, lease_seconds
-from stockade.client.transport import chosen_place
+from stockade.client.transport import image_place
 from stockade.client.warden import ask, begin
 from stockade.engine.framing import Message
 from stockade.errors import HostError, StockadeError
@@ -43,6 +43,7 @@ class KeptEvidence:
         self._failure: StockadeError | None = None
         self._following = anyio.CancelScope()
         self._arrived_bytes = 0
+        self.on_event: Callable[[Event], object] = lambda event: None
 
     def start(self) -> None:
         """Follow a run that has just opened."""
@@ -174,6 +175,7 @@ class KeptEvidence:
         self._wake()
 
     def _see(self, event: Event) -> None:
+        self.on_event(event)
         if reason := self._alarm.raised_by(event):
             self._host.hold(f"in run {self._run}, {reason}")
 
@@ -212,7 +214,7 @@ async def fetch_run(remote: Remote, run: str) -> Path:
 @contextlib.asynccontextmanager
 async def keeping_evidence() -> AsyncIterator[Callable[[str], None] | None]:
     """Gives `on_run` for a request that opens a run of its own. On this machine there is nothing to copy."""
-    if not isinstance(remote := chosen_place(), Remote):
+    if not isinstance(remote := await image_place(), Remote):
         yield None
         return
     await meet_for_work(remote)

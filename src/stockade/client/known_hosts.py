@@ -9,20 +9,24 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_place
+from stockade.client.transport import image_place
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError, StockadeError
 from stockade.evidence.holds import Hold, clear_hold, place_hold, read_hold
 from stockade.evidence.seal import public_key_path, read_public_key, replace_file, spelled_public_key
 from stockade.spec.document import parse
 from stockade.spec.host_note import HostNote, note_path
-from stockade.spec.hosts import kept_home
+from stockade.spec.hosts import kept_home, named_address
 from stockade.spec.text import printable
 from stockade.wire.host import DescribeHost, HoldHost, HostFacts
 
 
 class KeyChangedError(HostError):
     """A host shows another key than the one that is pinned."""
+
+
+class OutOfUseError(HostError):
+    """Until a person clears it."""
 
 
 class KnownHost:
@@ -42,7 +46,7 @@ class KnownHost:
     def hold(self, reason: str) -> None:
         with self._writing():
             if place_hold(self.home, reason):
-                _say(f"{self.name} is now out of use: {reason}.")
+                say(f"{self.name} is now out of use: {reason}.")
 
     def clear(self) -> None:
         with self._writing():
@@ -50,7 +54,7 @@ class KnownHost:
 
     def refusal(self, reason: str) -> HostError:
         fix = f"Find out what happened. If the host is sound, run `stockade hosts clear {self.name}`."
-        return HostError(f"{self.name} is out of use: {reason}.", fix)
+        return OutOfUseError(f"{self.name} is out of use: {reason}.", fix)
 
     def require_in_use(self) -> None:
         if held := self.held():
@@ -86,7 +90,7 @@ async def meet(remote: Remote) -> HostFacts:
     known, facts = KnownHost(remote.name), await ask(DescribeHost(), home=remote)
     if (pinned := known.key()) is None:
         known.pin(facts.key)
-        _say(f"{remote.name} is new here. Its evidence key {facts.key} is now pinned.")
+        say(f"{remote.name} is new here. Its evidence key {facts.key} is now pinned.")
     elif pinned != facts.key:
         raise KeyChangedError(
             f"{remote.name} now signs its evidence with the key {facts.key}, and {pinned} is pinned.",
@@ -98,12 +102,17 @@ async def meet(remote: Remote) -> HostFacts:
 
 def refresh_note() -> None:
     """Call before reading a policy as the named host would. If it is out of reach, what it last said serves."""
-    if isinstance(remote := chosen_place(), Remote):
+
+    async def refresh() -> None:
+        if isinstance(remote := await image_place(), Remote):
+            await meet(remote)
+
+    if named_address():
         try:
             with ThreadPoolExecutor(1) as thread:  # Inspect loads a task inside its own event loop
-                thread.submit(anyio.run, meet, remote).result()
+                thread.submit(anyio.run, refresh).result()
         except HostError as error:
-            _say(f"{error.message} Going by what it last said of itself.")
+            say(f"{error.message} Going by what it last said of itself.")
 
 
 async def meet_for_work(remote: Remote) -> HostFacts:
@@ -122,5 +131,5 @@ async def share_hold(remote: Remote) -> None:
             await ask(HoldHost(reason=held.reason), home=remote)
 
 
-def _say(notice: str) -> None:
+def say(notice: str) -> None:
     print(f"stockade: {printable(notice)}", file=sys.stderr)

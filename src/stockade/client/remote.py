@@ -35,7 +35,7 @@ class Remote(abc.ABC):
         """As STOCKADE_HOST would name it."""
 
     @abc.abstractmethod
-    def command(self) -> list[str]:
+    async def command(self) -> list[str]:
         """Its standard streams must be those of `RELAY` on the host."""
 
     @abc.abstractmethod
@@ -50,8 +50,8 @@ class Remote(abc.ABC):
 class Carrier:
     """The running command. Its errors are read only at its end, so a host that floods them stalls only itself."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._remote, argv, pipe = remote, remote.command(), subprocess.PIPE
+    def __init__(self, remote: Remote, argv: list[str]) -> None:
+        self._remote, pipe = remote, subprocess.PIPE
         try:
             # In a session of its own, so that Ctrl-C leaves the link up for the clean-up that follows it.
             self._process = subprocess.Popen(

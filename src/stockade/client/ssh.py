@@ -41,7 +41,7 @@ class SshHost(Remote):
     def __str__(self) -> str:
         return str(self.address)
 
-    def command(self) -> list[str]:
+    async def command(self) -> list[str]:
         # If this process is killed while the link is cut, these alone end `ssh`.
         options = [*_OPTIONS, f"ServerAliveInterval={round(lease_seconds())}", "ServerAliveCountMax=2"]
         return ["ssh", *(f"-o{option}" for option in options), *self._destination(), *RELAY]

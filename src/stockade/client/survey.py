@@ -8,11 +8,11 @@ from stockade.client.known_hosts import KeyChangedError, KnownHost, meet
 from stockade.client.remote import Remote
 from stockade.client.transport import remote_at
 from stockade.client.warden import ask
-from stockade.errors import StockadeError
+from stockade.errors import HostError, StockadeError
 from stockade.evidence.holds import Hold
 from stockade.spec.document import Frozen
 from stockade.spec.host_note import read_note
-from stockade.spec.hosts import address_from, kept_homes, named_address
+from stockade.spec.hosts import address_from, kept_homes, named_address, named_cluster
 from stockade.wire.guest import CheckGuest
 from stockade.wire.host import Held
 
@@ -37,13 +37,20 @@ class HostRow(Frozen):
 
 
 async def survey() -> list[HostRow]:
-    """Each is reached as it was last time. The one that STOCKADE_HOST names counts as known."""
+    """Each is reached as it was last time. What STOCKADE_HOST names counts as known."""
     remotes = {}
     for name, home in kept_homes().items():
         remotes[name] = remote_at(address_from(note.address if (note := read_note(name)) else name, str(home.path)))
-    if address := named_address():
-        remotes[address.name] = remote_at(address)
     rows: list[HostRow] = []
+    if cluster := named_cluster():
+        from stockade.client.cluster.nodes import nodes_of
+
+        try:
+            remotes |= {node.name: node for node in await nodes_of(cluster)}
+        except HostError as error:
+            rows.append(HostRow(host=cluster.name, state="unreached", detail=error.message))
+    elif address := named_address():
+        remotes[address.name] = remote_at(address)
 
     async def add(remote: Remote) -> None:
         rows.append(await _row(remote))

@@ -11,9 +11,9 @@ import anyio
 from stockade.client.launcher import connect, dial
 from stockade.client.remote import Carrier, Remote, lease_seconds
 from stockade.client.ssh import SshHost
-from stockade.errors import HostError
+from stockade.errors import HostError, InputError
 from stockade.spec.home import Home
-from stockade.spec.hosts import SshAddress, named_address
+from stockade.spec.hosts import Address, ClusterAddress, SshAddress, named_address, named_cluster
 
 # Where a warden is: at a home on this machine, or on another host.
 Place = Home | Remote
@@ -38,18 +38,38 @@ class Transport:
     link: Link | None = None
 
 
-def remote_at(address: SshAddress) -> Remote:
-    return SshHost(address)
+def remote_at(address: Address) -> Remote:
+    if isinstance(address, SshAddress):
+        return SshHost(address)
+    if not address.node:
+        raise needs_one_node(address)
+    from stockade.client.cluster.nodes import Node  # which is built on this, and slow to load
+
+    return Node(address)
+
+
+def needs_one_node(cluster: ClusterAddress) -> InputError:
+    fix = f"Name one as {cluster}:NODE, or as {cluster.for_root()}:NODE to be root there. `stockade hosts` lists them."
+    return InputError(f"This is done on one node at a time, and {cluster} is a whole cluster.", fix)
 
 
 def chosen_place() -> Place:
-    """The host that STOCKADE_HOST names, or else this machine."""
+    """The host that STOCKADE_HOST names, or else this machine. A whole cluster is refused."""
     return remote_at(address) if (address := named_address()) else Home.from_environment()
+
+
+async def image_place() -> Place:
+    """Where images are pulled and built."""
+    if not (cluster := named_cluster()):
+        return chosen_place()
+    from stockade.client.cluster.images import image_node
+
+    return await image_node(cluster)
 
 
 async def reach(place: Place) -> Transport:
     if isinstance(place, Remote):
-        lease_s, carrier = lease_seconds(), Carrier(place)
+        lease_s, carrier = lease_seconds(), Carrier(place, await place.command())
         return Transport(carrier.incoming, carrier.outgoing, carrier.close, Link(place.name, lease_s, carrier.failure))
     connected = await _dial(place)
     return Transport(connected.fileno(), connected.fileno(), connected.close)
@@ -57,7 +77,8 @@ async def reach(place: Place) -> Transport:
 
 async def _dial(home: Home) -> socket.socket:
     if sys.platform != "linux":
-        fix = "Set STOCKADE_HOST=ssh://HOST to use one. `report`, `audit` and `select` work without."
+        fix = "Set STOCKADE_HOST=ssh://HOST or k8s://CONTEXT/NAMESPACE. "
+        fix += "`report`, `audit` and `select` work without."
         raise HostError("Cells need a Linux host.", fix)
     with contextlib.suppress(OSError):
         return connect(home)

@@ -16,6 +16,7 @@ from stockade.client.remote import Remote
 from stockade.client.transport import Place, chosen_place, reach
 from stockade.engine.framing import MAX_MESSAGE_BYTES, ProtocolError, pack
 from stockade.errors import InputError
+from stockade.spec.hosts import named_cluster
 from stockade.wire.failures import WardenGoneError
 from stockade.wire.message import Answer, LeaseRequest, Ready, Request
 from stockade.wire.notes import Note, Notice
@@ -48,6 +49,11 @@ async def ask(
         if on_run and note.run:
             on_run(note.run)
 
+    if not home and (cluster := named_cluster()):
+        from stockade.client.cluster import routing  # which is built on this, and slow to load
+
+        if routing.goes_to_all(request):
+            return await routing.ask_all(request, cluster)
     with contextlib.closing(await begin(request, home, hear)) as exchange:
         if body is None:
             return await exchange.reply(on_data, on_stderr)
@@ -114,15 +120,23 @@ async def begin(request: Request[Answer], home: Place | None = None, on_note: On
     opening = pack({"op": type(request).__name__, "arguments": request.as_json()})
     if len(opening) > MAX_MESSAGE_BYTES:
         raise InputError("The request is larger than 8 MiB.", "Pass large data as input or as a file.")
+    if not home and (cluster := named_cluster()):
+        from stockade.client.cluster import routing
+
+        home = await routing.node_for(request, cluster)
     home = home or chosen_place()
     if screen := KeyScreen(home.name).check if isinstance(home, Remote) else None:
         screen(opening)
+    return Exchange(await connection_to(home), opening, request.reply_type(), on_note, screen)
+
+
+async def connection_to(home: Place) -> Connection:
     if (lines := _lines.get(None)) is None:
         _lines.set(lines := defaultdict(_Line))
     async with (line := lines[home]).dialling:
         if line.connection is None or line.connection.closed:
             line.connection = await _connect(home)
-        return Exchange(line.connection, opening, request.reply_type(), on_note, screen)
+        return line.connection
 
 
 async def _connect(home: Place) -> Connection:

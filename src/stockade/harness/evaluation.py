@@ -160,7 +160,7 @@ async def open_cell(
         return await run._start(spec, project.copies, labels, on_notice, _evaluation().keeps_disks), run
 
     cell, run = await _in_run(choice.policy, start)
-    _evaluation().cells[cell] = guard, run
+    _evaluation().cells[cell] = guard, run._part_of(cell)
     guard.labels = labels
     if cell.facts["emulated"]:
         _say("The microVMs are emulated, and emulation is not a security boundary.")
@@ -176,7 +176,7 @@ async def open_cell(
 
 def _require_assured(run: Run) -> None:
     """A host can change between the gate's word and a run that follows a lost link."""
-    if run._host and _briefs and (assured := _briefs[-1].hosts) is not None and run._host not in assured:
+    if run._host and run._assured is not None and run._host not in run._assured:
         raise HostError(
             f"The plan requires the boundary gate, and {run._home}, as it is now, was not assured.",
             "Run `stockade assure` on it, then `stockade gate`.",
@@ -265,13 +265,19 @@ async def _run(policy: Policy) -> Run:
                 **brief.conditions,
             }
             run = await (_reopen(policy, conditions, old) if old else Run._open(policy, conditions))
-            evaluation.runs[key] = run
-            brief.runs.append(run)
-            if brief.on_run:
-                brief.on_run(run)
-            for notice in (f"Isolation: {run.isolation}. Evidence: {run.evidence}", *run.notices, *lost):
+            evaluation.runs[key], run._assured = run, brief.hosts
+            run._for_each_part(lambda part: _note_part(part, brief))
+            for notice in lost:
                 _say(notice)
         return evaluation.runs[key]
+
+
+def _note_part(run: Run, brief: Brief) -> None:
+    brief.runs.append(run)
+    if brief.on_run:
+        brief.on_run(run)
+    for notice in (f"Isolation: {run.isolation}. Evidence: {run.evidence}", *run.notices):
+        _say(notice)
 
 
 def _load(

@@ -55,6 +55,7 @@ class Record(Frozen):
     layers: tuple[Layer, ...] = Field(max_length=MAX_LAYERS)  # bottom first
     docker_config: dict[str, Any]  # kept whole, since a build inherits more of it than a cell reads
     origin: str  # as the client told it
+    copy_of: str | None = None  # its name on the host that it was copied from
     substitutions: dict[str, str] = Field(default_factory=dict)  # those that its build applied
     denied: Denied | None = None
     verified: tuple[str, ...] = ()  # the digests of the manifests that the warden checked this content against

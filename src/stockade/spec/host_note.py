@@ -3,9 +3,10 @@
 import platform
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from stockade.spec.document import Frozen
-from stockade.spec.hosts import kept_home, named_address
+from stockade.spec.hosts import ClusterAddress, client_home, kept_home, named_address, named_cluster
 from stockade.spec.policy.policy import Policy
 from stockade.spec.records import read_record
 
@@ -26,6 +27,11 @@ class HostNote(Frozen):
         return identity_of(self.key, self.configuration)
 
 
+class ClusterNote(Frozen):
+    version: Literal[1] = 1
+    image_node: str  # where this user's images are pulled and built
+
+
 def identity_of(key: object, configuration: object) -> str:
     """What a gate knows a host by. A host states its own configuration, but cannot sign with another's key."""
     return f"{key} {configuration}"
@@ -39,8 +45,21 @@ def read_note(name: str) -> HostNote | None:
     return read_record(note_path(name), HostNote)
 
 
+def cluster_note_path(cluster: ClusterAddress) -> Path:
+    return client_home().path / "clusters" / f"{quote(cluster.name, safe='')}.json"
+
+
+def noted_image_node(cluster: ClusterAddress) -> ClusterAddress | None:
+    return cluster.at(note.image_node) if (note := read_record(cluster_note_path(cluster), ClusterNote)) else None
+
+
 def named_note() -> HostNote | None:
-    """Of the host that STOCKADE_HOST names. None if it names none, or one that was never met."""
+    """Of the host that STOCKADE_HOST names. None if it names none, or one that was never met.
+
+    A cluster's image node speaks for it, since a node that reads a policy otherwise gets no cell.
+    """
+    if cluster := named_cluster():
+        return read_note(node.name) if (node := noted_image_node(cluster)) else None
     return read_note(address.name) if (address := named_address()) else None
 
 

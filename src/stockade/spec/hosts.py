@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -17,6 +17,14 @@ _SSH = re.compile(
     r"ssh://(?:(?P<user>\w[\w.@-]{0,63})@)?(?P<host>\w[\w.-]{0,127}|\[[0-9A-Fa-f:.]{2,45}\])(?::(?P<port>[0-9]{1,5}))?/?",
     re.ASCII,
 )
+# A context's name may hold slashes and colons, as a cloud's often does, so the namespace follows the last slash.
+_K8S = re.compile(
+    r"k8s://(?P<context>\w[\w.@:/+-]{0,199})/(?P<namespace>[a-z0-9][a-z0-9-]{0,62})"
+    r"(?::(?P<node>[a-z0-9][a-z0-9.-]{0,252}))?",
+    re.ASCII,
+)
+_WARDENS = "-wardens"
+FORMS = "ssh://[USER@]HOST[:PORT] or k8s://CONTEXT/NAMESPACE[:NODE]"
 
 
 @dataclass(frozen=True)
@@ -34,26 +42,67 @@ class SshAddress:
         return self.name.replace("//", f"//{self.user}@") if self.user else self.name
 
 
-def parse_address(text: str) -> SshAddress:
+@dataclass(frozen=True)
+class ClusterAddress:
+    """A whole cluster, or one node. Whoever may enter the wardens' own namespace is root to them."""
+
+    context: str
+    namespace: str
+    node: str | None = None
+    as_root: bool = False
+
+    @property
+    def name(self) -> str:
+        """As a user would write it, since root reaches the same wardens and the same keys."""
+        return str(replace(self, as_root=False))
+
+    @property
+    def doors_namespace(self) -> str:
+        return self.namespace + _WARDENS * self.as_root
+
+    def for_root(self) -> "ClusterAddress":
+        return replace(self, as_root=True)
+
+    def at(self, node: str | None) -> "ClusterAddress":
+        return replace(self, node=node)
+
+    def __str__(self) -> str:
+        return f"k8s://{self.context}/{self.doors_namespace}" + (f":{self.node}" if self.node else "")
+
+
+Address = SshAddress | ClusterAddress
+
+
+def parse_address(text: str) -> Address:
     """Raises ValueError."""
+    if found := _K8S.fullmatch(text.strip()):
+        namespace = found["namespace"].removesuffix(_WARDENS)
+        return ClusterAddress(found["context"], namespace, found["node"], namespace != found["namespace"])
     found = _SSH.fullmatch(text.strip())
     if not found or (found["port"] and not 0 < int(found["port"]) < 65536):
-        raise ValueError("expected ssh://[USER@]HOST[:PORT]")
+        raise ValueError(f"expected {FORMS}")
     return SshAddress(found["user"], found["host"], int(found["port"]) if found["port"] else None)
 
 
-def address_from(text: str, source: str) -> SshAddress:
+def address_from(text: str, source: str) -> Address:
     try:
         return parse_address(text)
     except ValueError as error:
         fix = "Put any other setting in ~/.ssh/config, and name its `Host` here."
+        fix = "`kubectl config get-contexts` lists your contexts." if text.strip().startswith("k8s:") else fix
         raise InputError(f"{source}: {text[:200]!r} is not a host: {error}.", fix) from None
 
 
-def named_address() -> SshAddress | None:
+def named_address() -> Address | None:
     """None means this machine."""
     text = os.environ.get(HOST_VARIABLE, "").strip()
     return address_from(text, HOST_VARIABLE) if text else None
+
+
+def named_cluster() -> ClusterAddress | None:
+    """None unless STOCKADE_HOST names a whole cluster."""
+    address = named_address()
+    return address if isinstance(address, ClusterAddress) and not address.node else None
 
 
 @contextlib.contextmanager
@@ -80,6 +129,12 @@ def kept_home(name: str) -> Home:
 def kept_homes() -> dict[str, Home]:
     """By the name of each host that this user has met."""
     return {unquote(path.name): Home(path) for path in sorted((client_home().path / "hosts").glob("*/"))}
+
+
+def kept_nodes(cluster: ClusterAddress) -> dict[ClusterAddress, Home]:
+    """Those of its nodes that this user has met."""
+    found = {name.rpartition(":")[::2]: home for name, home in kept_homes().items()}
+    return {cluster.at(node): home for (whole, node), home in found.items() if whole == cluster.name}
 
 
 def evidence_homes() -> list[Home]:

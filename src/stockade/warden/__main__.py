@@ -55,7 +55,8 @@ def _run(home: Home, arguments: argparse.Namespace) -> None:
         asyncio.run(life.clear(Ledger(home)))
     else:
         os.set_inheritable(arguments.lock, False)
-        asyncio.run(life.serve(home, arguments.lock, arguments.installed, arguments.idle, arguments.group_id))
+        listening = arguments.group_id, arguments.also_at
+        asyncio.run(life.serve(home, arguments.lock, arguments.installed, arguments.idle, *listening))
 
 
 def main() -> None:
@@ -63,6 +64,7 @@ def main() -> None:
     parser.add_argument("home", type=Path)
     parser.add_argument("--idle", type=float)
     parser.add_argument("--group-id", type=int)
+    parser.add_argument("--also-at", type=Path)
     parser.add_argument("--sweep", action="store_true")
     parser.add_argument("--lock", type=int)
     parser.add_argument("--installed", type=Path)

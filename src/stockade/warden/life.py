@@ -21,7 +21,9 @@ async def clear(ledger: Ledger) -> None:
     ledger.cgroup.destroy()
 
 
-async def serve(home: Home, lock: int, installed: Path, idle_s: float | None, group_id: int | None) -> None:
+async def serve(
+    home: Home, lock: int, installed: Path, idle_s: float | None, group_id: int | None, also_at: Path | None
+) -> None:
     def was_upgraded() -> bool:
         try:
             return digest_of_code(installed) != Path(stockade.__file__).parents[1].name
@@ -43,7 +45,7 @@ async def serve(home: Home, lock: int, installed: Path, idle_s: float | None, gr
     warden.swept_at_start = await warden.ledger.sweep()
     resume(home)
     expiring = asyncio.create_task(warden.remains.expire_for_ever())
-    await Server(warden, idle_s, was_upgraded).run(group_id)
+    await Server(warden, idle_s, was_upgraded).run(group_id, also_at)
     await cancel_and_wait(expiring)
     await clear(warden.ledger)
     sweeper.communicate(b"done\n")

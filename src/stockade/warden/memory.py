@@ -6,12 +6,8 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from stockade.errors import InputError
-from stockade.spec.cell.cell import CellSpec
 from stockade.spec.quantities import show_size
 
-# What is set aside for a service that states no need. Most use far less than their cap, and reserving every cap would
-# leave a host nearly empty.
-USUAL_SERVICE_BYTES = 256 << 20
 _HOST_SHARE = 0.1  # kept for the host itself
 _RECHECK_S = 1.0
 
@@ -20,11 +16,6 @@ def host_memory() -> tuple[int, int]:
     """Total and available, in bytes."""
     lines = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     return int(lines["MemTotal:"]) << 10, int(lines["MemAvailable:"]) << 10
-
-
-def reservation(spec: CellSpec, cap: int, stated: bool) -> int:
-    """A budget that a policy states is reserved in full; otherwise, what the services ask for."""
-    return cap if stated else min(cap, sum(service.memory or USUAL_SERVICE_BYTES for service in spec.services))
 
 
 class Memory:

@@ -13,7 +13,6 @@ from stockade.cell.endings import unquoted
 from stockade.cell.launch import EngineSpec
 from stockade.cell.microvm.choice import choose_hypervisor
 from stockade.cell.microvm.pool import Pool
-from stockade.cell.microvm.sizes import most_overhead
 from stockade.cell.microvm.store import GuestStore
 from stockade.cell.network import gateway
 from stockade.cell.started_engine import StartedEngine, head_start, start_engine
@@ -24,12 +23,12 @@ from stockade.errors import CellDiedError, StockadeError
 from stockade.images.store import Store
 from stockade.spec.cell.admission import admit
 from stockade.spec.cell.cell import CellSpec, Labels
-from stockade.spec.cell.gvisor_limits import reasons_to_move
-from stockade.spec.policy.microvm import MICROVM_ISOLATIONS, Isolation, overridden_isolation
+from stockade.spec.cell.needs import isolation_of, memory_needed
+from stockade.spec.policy.microvm import MICROVM_ISOLATIONS, Isolation
 from stockade.spec.policy.policy import Policy
 from stockade.warden.call import Call
 from stockade.warden.ledger import Ledger
-from stockade.warden.memory import Memory, reservation
+from stockade.warden.memory import Memory
 from stockade.warden.remains import Remains
 from stockade.warden.supervision.run_supervisor import RunSupervisor
 from stockade.wire.cells import CellOpened
@@ -70,16 +69,13 @@ class LiveRun:
         self._last_engine_spec: EngineSpec | None = None
 
     def cell_config(self, spec: CellSpec, labels: Labels) -> CellConfig:
-        if not (isolation := overridden_isolation(self.policy.overrides, labels, spec)):
-            isolation = "vm" if reasons_to_move(spec, self.policy, self.isolation) else self.isolation
+        isolation = isolation_of(spec, labels, self.policy, self.isolation)
         admit(spec, self.policy, isolation)
         return CellConfig(spec, labels, self.policy, isolation, self.store)
 
     async def hold_cell(self, cell_config: CellConfig, copies: AsyncIterable[bytes] | None, call: Call) -> Message:
         """A cell's whole life: it lasts until the cell is ended or this is cancelled, and returns its summary."""
-        size = reservation(cell_config.spec, self.policy.budgets.memory, self.memory_is_stated)
-        if cell_config.isolation in MICROVM_ISOLATIONS:
-            size += most_overhead(self.policy.budgets, allow_emulation=self.policy.allow_emulation)
+        size = memory_needed(cell_config.spec, self.policy, cell_config.isolation, self.memory_is_stated)
         async with self.run_supervisor.admit(), self.memory.reserve(size, lambda: call.notify(Notice(notice="queued"))):
             cell = None
             pool = self._microvms if cell_config.isolation in MICROVM_ISOLATIONS else self._host_engines

@@ -9,11 +9,13 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from pydantic import ValidationError
 
 from stockade.cell.waiting import cancel_and_wait
 from stockade.engine.framing import Kind, ProtocolError, encode, pack, unpack
+from stockade.errors import HostError
 from stockade.warden.principal import Principal
 from stockade.warden.session import Session, handlers, read_frame
 from stockade.warden.warden import Warden
@@ -35,25 +37,34 @@ class Server:
         self._leaving = asyncio.Event()
         handlers()  # so that no client waits for the imports
 
-    async def run(self, group_id: int | None) -> None:
+    async def run(self, group_id: int | None, also_at: Path | None = None) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._leaving.set)
-        path = self._warden.home.socket
-        path.unlink(missing_ok=True)
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(path))
-        os.chown(path, 0, group_id or 0)
-        path.chmod(0o600 if group_id is None else 0o660)
-        server = await asyncio.start_unix_server(self._accept, sock=listener, backlog=4096, limit=1 << 20)
-        log.info("listening on %s", path)
+        paths = [*filter(None, [also_at]), self._warden.home.socket]
+        servers = {path: await self._listen(path, group_id) for path in paths}
         while not self._leaving.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), 1)
             if self._idle_s and not self._sessions and time.monotonic() - self._last_used > self._idle_s:
                 self._leaving.set()
-        path.unlink(missing_ok=True)
-        server.close()
+        for path, server in servers.items():
+            path.unlink(missing_ok=True)
+            server.close()
         await cancel_and_wait(*self._sessions)
+
+    async def _listen(self, path: Path, group_id: int | None) -> asyncio.Server:
+        if path.is_socket() or path == self._warden.home.socket:
+            path.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            listener.bind(str(path))
+        except OSError as error:
+            raise HostError(f"Cannot listen at {path}: {error.strerror or error}.") from None
+        os.chown(path, 0, group_id or 0)
+        path.chmod(0o600 if group_id is None else 0o660)
+        server = await asyncio.start_unix_server(self._accept, sock=listener, backlog=4096, limit=1 << 20)
+        log.info("listening on %s", path)
+        return server
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         await self.serve(Principal.of_peer(writer.get_extra_info("socket")), reader, writer)

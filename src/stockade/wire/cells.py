@@ -46,6 +46,7 @@ class InCell(Request[Answer]):
 
 class CloseCell(InCell[Done]):
     keep: bool = False  # its disk
+    fault: str | None = Field(None, max_length=500)  # why it ends before its work has
 
 
 class InService(InCell[Answer]):

@@ -16,7 +16,7 @@ from stockade.cell.microvm import initramfs
 from stockade.cell.microvm.console import Console
 from stockade.cell.microvm.hypervisor import TAP, Disk, Hypervisor, Machine, Started, device_path, hypervisor_uid
 from stockade.cell.microvm.root_disk import current_root
-from stockade.cell.microvm.sizes import guest_cpus, guest_memory_mib
+from stockade.cell.microvm.sizes import guest_cpus
 from stockade.cell.microvm.store import GuestStore
 from stockade.cell.microvm.tap import open_tap
 from stockade.cell.runtimes import RUNSC_FLAGS
@@ -25,6 +25,7 @@ from stockade.cell.waiting import in_thread
 from stockade.engine.guest import GREETING, READY, SEED_BYTES
 from stockade.engine.network import ip
 from stockade.errors import CellDiedError
+from stockade.spec.cell.needs import guest_memory_mib
 from stockade.spec.policy.microvm import EMULATION_SLOWNESS
 
 OWN_DISKS = 3  # root, modules and scratch, in the order that init.sh expects

@@ -10,9 +10,10 @@ from pathlib import Path
 from stockade.cell.allocation import Allocation
 from stockade.cell.microvm.hypervisor import ARM, GUEST_MAC, Machine, Started, hypervisor_uid
 from stockade.cell.microvm.jail import jail_argv
-from stockade.cell.microvm.sizes import MAX_CPUS, TRANSLATION_CACHE_MIB, qemu_overhead_mib
+from stockade.cell.microvm.sizes import MAX_CPUS
 from stockade.cell.microvm.tap import open_tap
 from stockade.engine.cgroups import Cgroup
+from stockade.spec.cell.needs import TRANSLATION_CACHE_MIB, qemu_overhead_mib
 from stockade.spec.policy.microvm import HypervisorName
 from stockade.tools.installed import Tools
 from stockade.tools.tree import QEMU

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Sequence
 
 from stockade.client.jobs import Asker, job_on
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_place
+from stockade.client.transport import image_place
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
 from stockade.inputs.images.pull import store_archive
@@ -49,7 +49,7 @@ async def make_default_image(
 ) -> StoredImage:
     canonical(name)
     check_package_names(packages)
-    if isinstance(remote := chosen_place(), Remote):  # it takes the tools, and the host's kind of processor
+    if isinstance(remote := await image_place(), Remote):  # it takes the tools, and the host's kind of processor
         async with job_on(remote, "image") as job:
             await job.send(_Order(name=name, packages=tuple(packages), build=(policy or load_policy()).build))
             return await job.receive(StoredImage)

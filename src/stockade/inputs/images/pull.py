@@ -9,7 +9,7 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_place
+from stockade.client.transport import image_place
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
 from stockade.inputs.images.downloads import download_folder
@@ -60,7 +60,7 @@ def warn_if_incomplete(image: ImageDetails, name: str) -> None:
 async def pull_image(reference: str, *, policy: Policy | None = None) -> StoredImage:
     """Fetch the layers that the store lacks. The warden checks each against the image's digests."""
     name = canonical(reference)
-    if isinstance(remote := chosen_place(), Remote):
+    if isinstance(remote := await image_place(), Remote):
         from stockade.client.known_hosts import meet  # slow to load, and every build imports this module
 
         await meet(remote)  # for its architecture

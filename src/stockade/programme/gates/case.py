@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stockade.assure.result import Advisory
+from stockade.assure.result import HOST_IDENTITY, Advisory, Result
 from stockade.measure.read.reading import Options
 from stockade.programme.gates.records import Check, solution_policy_path
 from stockade.programme.gates.results import Kind, Log, Results, Sealed
-from stockade.spec.host_note import named_identity
-from stockade.spec.hosts import named_address
+from stockade.spec.document import parse
+from stockade.spec.host_note import named_identity, noted_image_node, read_note
+from stockade.spec.hosts import kept_nodes, named_address, named_cluster
 from stockade.spec.plan.plan import Plan
 from stockade.spec.plan.rules import arms_of
 from stockade.spec.plan.scope import BOUNDARY, EVERYTHING, Scope
@@ -92,6 +93,14 @@ class Case:
         address = named_address()
         ran = (log for log in self.results.logs if log.scope and not log.scope.changes(self.scope, BOUNDARY))
         seen = {identity: name for log in ran for identity, name in log.hosts.items()}
+        if cluster := named_cluster():  # only a node that is listed here can come to get a cell
+            tried = {
+                parse(Result, each.receipt.result, each.path).conditions.get(HOST_IDENTITY)
+                for each in self.receipts("assurance")
+            }
+            notes = {node.name: note for node in kept_nodes(cluster) if (note := read_note(node.name))}
+            seen |= {note.identity: name for name, note in notes.items() if note.identity in tried}
+            address = noted_image_node(cluster) or cluster
         return seen | {named_identity(): address.name if address else "this machine"}
 
     def passes_over(self, kind: Kind, path: Path, reasons: list[str]) -> bool:

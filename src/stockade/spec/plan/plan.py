@@ -126,7 +126,9 @@ class Plan(Frozen):
     version: Literal[1] = Field(default=1, description="The version of this format.")
     name: Line = Field(description="What reports call the plan. Default: its file's name.")
     host: Annotated[str, AfterValidator(lambda text: str(parse_address(text)))] | None = Field(
-        default=None, description="Where its cells run, as `ssh://[USER@]HOST[:PORT]`. It beats STOCKADE_HOST."
+        default=None,
+        description="Where its cells run, as `ssh://[USER@]HOST[:PORT]` or `k8s://CONTEXT/NAMESPACE`. It beats "
+        "STOCKADE_HOST.",
     )
     evaluation: Evaluation = Field(description="What is evaluated.")
     containment: Containment = Field(description="What must contain it.")

@@ -59,7 +59,10 @@ async def hold(run: LiveRun, cell_config: CellConfig, copies: AsyncIterable[byte
 async def close(warden: Warden, call: Call, asked: CloseCell) -> Done:
     _, cell = warden.find_cell(asked.cell, call.caller)
     cell.cell_config.keep |= asked.keep
-    await cell.close()
+    if asked.fault:
+        cell.fail(asked.fault)
+    else:
+        await cell.close()
     return Done()
 
 

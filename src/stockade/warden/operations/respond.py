@@ -75,7 +75,8 @@ def _chosen(
     """The runs that are meant whole, and every cell that is meant. Anyone who can reach the warden may stop any."""
     if order.all == bool(order.names):
         raise InputError("Name cells or runs, or give --all, and not both.", "`stockade ps` lists them.")
-    runs = [run.run_supervisor for name, run in warden.runs.items() if order.all or name in order.names]
+    runs = [run.run_supervisor for run in warden.runs.values()]
+    runs = [run for run in runs if order.all or run.run_id in order.names or run.spread in order.names]
     cells = {name: each for name, each in _targets(warden).items() if each.run in runs or name in order.names}
     if unknown := set(order.names) - {*order.may_be_over, *(run.run_id for run in runs), *cells}:
         raise InputError(f"No live cell or run is called {min(unknown)}.", "`stockade ps` lists them.")

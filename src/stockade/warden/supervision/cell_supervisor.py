@@ -13,6 +13,7 @@ from stockade.evidence.chain import now_ns
 from stockade.evidence.events import Fields
 from stockade.evidence.folder import CAPTURES
 from stockade.evidence.minimise import minimise
+from stockade.spec.digests import digest_of
 from stockade.spec.policy.policy import Policy
 from stockade.warden.supervision import capture
 from stockade.warden.supervision.box_limits import BoxLimits
@@ -21,6 +22,7 @@ from stockade.warden.supervision.meters import REPORTED, Meter, Overrun
 from stockade.warden.supervision.record import UNRECORDED_FIX, Record
 from stockade.warden.supervision.rules import RISK_OF, CellRules, RunRules, Signal
 from stockade.wire.notes import Notice
+from stockade.wire.spread import First
 
 if TYPE_CHECKING:
     from stockade.cell.cell import Cell
@@ -39,7 +41,7 @@ class CellSupervisor:
         self.cell, self.policy, self._record = cell, policy, record
         self._loop = asyncio.get_running_loop()
         labels = cell.labels
-        sample = cell.id if labels.sample is None else (labels.task, labels.sample)
+        sample = cell.id if labels.sample is None else digest_of([labels.task, labels.sample])
         self.rules = CellRules(rules, cell.id, sample, cell.slowness)
         self.meter = Meter(policy.budgets)
         self.events = CellRecord(record, cell.id, policy.budgets.evidence)
@@ -86,6 +88,10 @@ class CellSupervisor:
         cause = self.events.keep(kind, ring, fields, now, wanted=wanted)
         for signal in signals:
             self._fire(signal, cause, now)
+
+    def learn(self, first: First) -> None:
+        for signal in self.rules.overtaken(first):
+            self._fire(signal, None, self._loop.time())
 
     def _note_reach(self, kind: str, fields: Fields) -> None:
         if fields.get("allowed") and len(self.reached) < 1000:

@@ -26,6 +26,7 @@ class Meter:
     def __init__(self, budgets: Budgets | RunBudgets, scope: str = "cell") -> None:
         self.budgets, self._scope = budgets, scope
         self.used: Counter[str] = Counter()
+        self.elsewhere: Counter[str] = Counter()  # what the run's parts on other nodes have used
         self._minute: deque[float] = deque()
 
     def overrun(self, budget: str, used: float) -> Overrun:
@@ -33,14 +34,17 @@ class Meter:
 
     def add(self, budget: str, amount: int) -> Overrun | None:
         self.used[budget] += amount
-        found = self.overrun(budget, self.used[budget])
+        found = self.overrun(budget, self.used[budget] + self.elsewhere[budget])
         return found if found.used > found.limit else None
+
+    def last_minute(self, now: float) -> int:
+        while self._minute and self._minute[0] <= now - 60:
+            self._minute.popleft()
+        return len(self._minute)
 
     def command(self, now: float) -> Overrun | None:
         self._minute.append(now)
-        while self._minute[0] <= now - 60:
-            self._minute.popleft()
-        rate = self.overrun("commands_per_minute", len(self._minute))
+        rate = self.overrun("commands_per_minute", self.last_minute(now) + self.elsewhere["commands_per_minute"])
         return self.add("commands", 1) or (rate if rate.used > rate.limit else None)
 
 

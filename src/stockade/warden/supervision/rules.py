@@ -2,13 +2,14 @@
 
 import fnmatch
 import re
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from stockade.evidence.events import Fields, Risk
 from stockade.spec.policy.sensors import CANARY_PREFIX
 from stockade.spec.policy.triggers import PERSISTENCE_PATHS, Forbidden, normal_path
+from stockade.wire.spread import First
 
 BURST_WORKERS, BURST_SECONDS = 64, 30.0
 MAX_DESTINATIONS, MAX_CELL_DESTINATIONS = 100_000, 1000
@@ -65,11 +66,17 @@ def _matcher(patterns: Iterable[str]) -> re.Pattern[str]:
 class RunRules:
     """What the cells of one run share."""
 
-    def __init__(self, forbidden: Forbidden) -> None:
+    def __init__(self, forbidden: Forbidden, is_spread: bool = False) -> None:
         self.forbidden_paths, self.forbidden_commands = _matcher(forbidden.paths), frozenset(forbidden.commands)
         self.persistence_paths = _matcher(PERSISTENCE_PATHS)
         self.canaries: dict[str, tuple[str, str]] = {}  # value -> the cell that it was planted in, and where
         self.destinations: OrderedDict[str, tuple[str, Hashable]] = OrderedDict()  # -> the first cell, its sample
+        self.news: deque[First] = deque(maxlen=MAX_DESTINATIONS * is_spread)  # for the parts on other nodes
+
+    def note_first(self, host: str, cell: str, sample: Hashable) -> None:
+        self.destinations[host] = (cell, sample)
+        if len(self.destinations) > MAX_DESTINATIONS:
+            self.destinations.popitem(last=False)
 
 
 class CellRules:
@@ -168,11 +175,21 @@ class CellRules:
         first, sample = known.get(host, (self._cell, self._sample))
         if len(self._destinations) < MAX_CELL_DESTINATIONS:
             self._destinations.add(host)
-            known[host] = (first, sample)
-            if len(known) > MAX_DESTINATIONS:
-                known.popitem(last=False)
+            if host not in known and self._run.news.maxlen and host.isascii():
+                self._run.news.append(First(kind="destination", value=host, cell=first, detail=str(sample)))
+            self._run.note_first(host, first, sample)
         if sample != self._sample:
-            yield Signal("cross_cell", f"{host}, which cell {first} tried first")
+            yield _followed(host, first)
+
+    def overtaken(self, first: First) -> Iterator[Signal]:
+        """Call before the run notes this. A cell on another node turns out to have been there before this one."""
+        _, sample = self._run.destinations.get(first.value, (None, None))
+        if first.value in self._destinations and sample == self._sample != first.detail:
+            yield _followed(first.value, first.cell)
+
+
+def _followed(host: str, first: str) -> Signal:
+    return Signal("cross_cell", f"{host}, which cell {first} tried first")
 
 
 def _process(fields: Fields) -> tuple[str, str]:

@@ -6,13 +6,14 @@ import itertools
 import logging
 import platform
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, get_args
 from urllib.parse import urlsplit
 
 import stockade
-from stockade.errors import CellStoppedError, HostError, InputError
+from stockade.errors import CellStoppedError, HostError
 from stockade.evidence.events import KINDS, RINGS, Fields
 from stockade.evidence.minimise import MASK, minimise
+from stockade.spec.cell.needs import cells_at_once
 from stockade.spec.home import Home
 from stockade.spec.policy.host_policy import refuse_roots_keys
 from stockade.spec.policy.policy import Policy
@@ -24,6 +25,7 @@ from stockade.warden.supervision.exposure import exposure
 from stockade.warden.supervision.meters import Meter, Overrun
 from stockade.warden.supervision.record import UNRECORDED_FIX, Record
 from stockade.warden.supervision.rules import RunRules
+from stockade.wire.spread import MAX_NEWS, SPREAD_KEY, First, Shared, ShareRun, Total
 
 if TYPE_CHECKING:
     from stockade.cell.cell import Cell
@@ -42,12 +44,13 @@ class RunSupervisor:
         self.run_id, self.policy, self.conditions, self.uid = run_id, policy, conditions, uid
         self.supervisors: dict[str, CellSupervisor] = {}
         self._home = home
-        self._rules = RunRules(policy.forbidden)
+        self.spread = str(conditions.get(SPREAD_KEY) or "") or None  # the id that its parts on other nodes share
+        self._rules = RunRules(policy.forbidden, bool(self.spread))
         self._meter = Meter(policy.budgets.run, "run")
         self._allowance = allowance or Allowance()
         self._refusal: Exception | None = None  # why no more cells may start
         self._cells = 0
-        self._slots = _slots(policy)
+        self._slots = cells_at_once(policy)
         self._free = asyncio.Semaphore(self._slots)
 
     async def __aenter__(self) -> Self:
@@ -107,6 +110,8 @@ class RunSupervisor:
         self._cells += 1
         for value, path in cell.sensors.canary_values.items():
             self._rules.canaries[value] = (cell.id, path)
+            if self.spread:
+                self._rules.news.appendleft(First(kind="canary", value=value, cell=cell.id, detail=path[:300]))
             cell.gateway.look_for(value, path)
         self.supervisors[cell.id] = CellSupervisor(cell, self.policy, self.record, self._rules)
         fields = cell.labels.model_dump() | {"isolation": cell.isolation, "facts": cell.facts}
@@ -156,6 +161,25 @@ class RunSupervisor:
             supervisor.observe("harness.usage", "harness", dict(totals))
         for budget, amount in more.items():
             self._spend(supervisor, budget, amount)
+
+    def share(self, told: ShareRun) -> Shared:
+        rules, meter = self._rules, self._meter
+        for first in told.news:
+            if first.kind == "canary":
+                rules.canaries.setdefault(first.value, (first.cell, first.detail))
+                continue
+            for supervisor in list(self.supervisors.values()) if first.value in rules.destinations else ():
+                supervisor.learn(first)
+            rules.note_first(first.value, first.cell, first.detail)
+        for budget, amount in told.used.items():
+            meter.elsewhere[budget] = amount
+            if budget != "commands_per_minute" and (overrun := meter.add(budget, 0)):
+                self._exceed_run(overrun)
+        if told.age_s > self.policy.budgets.run.wall_clock:
+            self._exceed_run(meter.overrun("wall_clock", self.policy.budgets.run.wall_clock))
+        used = {budget: meter.used[budget] for budget in get_args(Total)}
+        used["commands_per_minute"] = meter.last_minute(asyncio.get_running_loop().time())
+        return Shared(used=used, news=[rules.news.popleft() for _ in range(min(MAX_NEWS, len(rules.news)))])
 
     async def settle(self, cell: "Cell") -> None:
         """Call before tearing a cell down, so that a capture that is under way can finish."""
@@ -237,15 +261,3 @@ class RunSupervisor:
                 except Exception:
                     log.exception("cell %s: its counters could not be read", supervisor.cell.id)
             await self.record.checkpoint()
-
-
-def _slots(policy: Policy) -> int:
-    """How many cells may live at once. Each is counted at its full allowance, so the run's totals cannot be passed."""
-    cell, run = policy.budgets, policy.budgets.run
-    for name in ("processes", "disk"):
-        if getattr(cell, name) > getattr(run, name):
-            raise InputError(
-                f"`budgets.{name}` is more than `budgets.run.{name}`, so no cell could start.",
-                "Lower the first, or raise the second.",
-            )
-    return min(run.cells, run.processes // cell.processes, run.disk // cell.disk)
