@@ -12,7 +12,7 @@ import stockade
 from stockade.api.run import lone_service
 from stockade.cell.output import ServiceOutput, Tail
 from stockade.engine import output as engine_output
-from stockade.engine.framing import CHUNK_BYTES, Kind, ProtocolError, pack
+from stockade.engine.framing import CHUNK_BYTES, ProtocolError, pack
 from stockade.evidence.folder import read_events
 from stockade.spec.cell.cell import DEFAULT_IMAGE, CellSpec, Service
 from stockade.spec.home import Home
@@ -80,7 +80,7 @@ def test_a_reader_gets_every_byte_in_order_or_is_told_how_many_it_lost(seed, mon
     source = engine_output.Output("a", announce)
     for _ in range(40):
         for _ in range(chance.randrange(4)):
-            source.add(Kind.DATA, chunk := chance.randbytes(chance.choice([1, 100, 128 << 10])))
+            source._add(chunk := chance.randbytes(chance.choice([1, 100, 128 << 10])))
             written += chunk
         source.flush()
         if chance.random() < 0.5:
