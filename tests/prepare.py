@@ -14,6 +14,7 @@ from tests.remote.sshd import unpack_sshd
 from tests.wardens import GO_CACHES, TOOLS_HOME
 
 PROGRAMS = {
+    "bwrap": "bubblewrap",
     "chromium": "chromium",
     "docker-registry": "docker-registry",
     "git": "git",

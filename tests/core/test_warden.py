@@ -13,7 +13,7 @@ import pytest
 
 import stockade
 from stockade.api.run import lone_service
-from stockade.client import transport
+from stockade.client import launcher
 from stockade.client.launcher import listening
 from stockade.client.warden import ask, ask_now
 from stockade.spec.cell.needs import reservation
@@ -65,7 +65,7 @@ def test_it_starts_itself_with_no_secret_and_gives_way_to_newer_code(spare_home,
         async def from_other_code():
             with monkeypatch.context() as patch:
                 patch.setattr(stockade, "__version__", "9.9.9")
-                patch.setattr(transport, "start_warden", lambda home: None)
+                patch.setattr(launcher, "start_warden", lambda home: None)
                 with pytest.raises(stockade.HostError):
                     await ask(Ping())
             return (await ask(Ping())).pid
