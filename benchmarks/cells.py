@@ -95,6 +95,7 @@ def beside_docker(folder, options):
     for _ in range(options.rounds):
         for name in ("docker", *TARGETS):
             evaluate(name, folder, options, times)
+            print(f"{name}: {times[name, WHOLE][-1]:.0f} s", file=sys.stderr)
     met = True
     print("| Median | Docker |" + "".join(f" `{name}` | Times faster (target) |" for name in TARGETS))
     print("|---" * (2 + 2 * len(TARGETS)) + "|")
