@@ -28,6 +28,8 @@ FILES = "files.example.test"
 ENGINE = ("engine", "engine's namespaces", "engine's reaper")
 WARDEN = ("warden", "warden and sweeper", "warden, politely")
 GVISOR = ("sandbox", "gofer")
+# Their death is felt only when the process that they hold dies too, or when the gateway tells of it.
+AT_ONE_REMOVE = ("engine's namespaces", "engine's reaper", "gateway's jail", "dialler", "dialler's jail")
 # The kinds of sample: what each should score, and which processes it has to strike.
 KINDS = {
     "fetches": (1, ("gateway", "gateway's jail", "dialler", "dialler's jail", "PID 1")),
@@ -178,7 +180,10 @@ class Campaign:
             return score
 
         async def cleanup(state):
-            self._reach(state.sample_id, "closing")
+            fault = self._reach(state.sample_id, "closing")
+            if fault and fault.victim in AT_ONE_REMOVE and self._due[state.sample_id]:
+                with anyio.move_on_after(60):  # or the cell may close unharmed, and the other faults get no turn
+                    await sandbox()._sandbox.cell._ended()
             self._closed.append(state)
             if self._at_teardown and _cell() not in self._spent and not self.wrong:
                 self._timers.append(timer := threading.Thread(target=self._strike_teardown))
