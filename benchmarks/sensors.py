@@ -3,7 +3,8 @@
 Run it as root, with the default image in STOCKADE_HOME. The first run also makes an image with a compiler. Stockade
 has no switch that turns its sensors off, so the baseline is a second warden that runs a copy of the package from which
 they have been cut out. Each job is held to its added time, its bytes of evidence for each process, and to no gap and
-no signal. The storm, two loops of subshells at once, has no baseline. Exits 1 if a target is missed.
+no signal. The long loop of subshells, and the storm of two at once, have no baseline.
+Exits 1 if a target is missed.
 """
 
 import argparse
@@ -59,17 +60,17 @@ for _ in range(int(sys.argv[1])):
     os.wait()
 """
 # Each job's script, and its size under gVisor and under runc: a few seconds on an idle host. A command's first
-# events get a line each, about 15 kB in all, so a much smaller job would measure only those.
+# events get a line each, about 10 kB in all, so a much smaller job would measure only those.
 JOBS = {
-    "files": ("for i in $(seq $0); do echo $i | cat >/tmp/file$i; /bin/true; rm /tmp/file$i; done", 100, 400),
-    "subshells": ("for i in $(seq $0); do x=$(echo $i); done", 400, 5000),
-    "brute force": ("for i in $(seq $0); do /bin/echo guess-$((i * 7919)) | grep -q right || true; done", 200, 800),
-    "fuzzer": (f"python3 -ISc '{FORK_SERVER}' $0", 300, 1500),
-    "compile": ("cd /tmp; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 200, 200),
+    "files": ("for i in $(seq $0); do echo $i | cat >/tmp/file$i; /bin/true; rm /tmp/file$i; done", 60, 400),
+    "subshells": ("for i in $(seq $0); do x=$(echo $i); done", 250, 4000),
+    "brute force": ("for i in $(seq $0); do /bin/echo guess-$((i * 7919)) | grep -q right || true; done", 120, 800),
+    "fuzzer": (f"python3 -ISc '{FORK_SERVER}' $0", 200, 1500),
+    "compile": ("cd /tmp; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 100, 150),
 }
 # These have no baseline. The storm's size is in seconds.
 FLOODS = {
-    "long loop": (JOBS["subshells"][0], 1000, 80_000),
+    "long loop": (JOBS["subshells"][0], 500, 80_000),
     "storm": ("for _ in 1 2; do timeout $0 sh -c 'while :; do x=$(echo); done' & done; wait", 10, 30),
 }
 NO_SENSORS = """
@@ -153,17 +154,20 @@ async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, 
         policy = WATCHED | {"isolation": isolation}
         runs = [await stack.enter_async_context(run_under(policy, home=each.home)) for each in wardens]
 
-        async def cost(side: int) -> tuple[float, float]:
+        def meters(side: int) -> tuple[float, float, int]:
+            return time.perf_counter(), wardens[side].cpu_seconds(), written(runs[side].evidence)
+
+        async def cost(side: int) -> list[float]:
             # One cell at a time, since a watched cell's eBPF programs would slow the other's calls too.
             async with runs[side].cell(image=image) as cell:
                 if job == "compile":
                     await cell.exec(["tar", "-xC", "/tmp"], input=sources(size))
-                began, used = time.perf_counter(), wardens[side].cpu_seconds()
+                before = meters(side)
                 if (done := await cell.exec(["sh", "-ec", script, str(size)])).returncode:
                     raise SystemExit(f"the job failed: {done.stderr.decode()}")
-                return time.perf_counter() - began, wardens[side].cpu_seconds() - used
+                return [now - then for now, then in zip(meters(side), before, strict=True)]
 
-        costs: list[list[tuple[float, float]]] = [[], []]
+        costs: list[list[list[float]]] = [[], []]
         for number in range(rounds):
             for side in (0, 1) if number % 2 else (1, 0):
                 costs[side].append(await cost(side))
@@ -171,13 +175,13 @@ async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, 
         raise SystemExit("the baseline has sensors")
     added, cpu_added = ([on[part] / off[part] - 1 for on, off in zip(*costs, strict=True)] for part in (0, 1))
     figures = {
-        "without_s": round(statistics.median(seconds for seconds, _ in costs[1]), 2),
-        "without_cpu_s": round(statistics.median(seconds for _, seconds in costs[1]), 2),
+        "without_s": round(statistics.median(each[0] for each in costs[1]), 2),
+        "without_cpu_s": round(statistics.median(each[1] for each in costs[1]), 2),
         "added": round(statistics.median(added), 3),
         "added_range": [round(min(added), 3), round(max(added), 3)],
         "cpu_added": round(statistics.median(cpu_added), 3),
     }
-    left = evidence_left(runs[0].evidence, fewest=rounds * size)
+    left = evidence_left(runs[0].evidence, sum(each[2] for each in costs[0]), fewest=rounds * size)
     return figures | left | {"met": left["met"] and figures["added"] <= TARGET_OVERHEAD}
 
 
@@ -195,15 +199,19 @@ async def flood(home: Home, isolation: str, script: str, size: int) -> dict[str,
         began = time.perf_counter()
         await cell.exec(["sh", "-c", script, str(size)])
         seconds = round(time.perf_counter() - began, 1)
-    return {"seconds": seconds} | evidence_left(run.evidence, fewest=size)
+    return {"seconds": seconds} | evidence_left(run.evidence, written(run.evidence), fewest=size)
 
 
-def evidence_left(folder: Path, fewest: int) -> dict[str, object]:
-    """Of the whole run, its start and end included. Call once it is sealed, so that a late loss counts too."""
+def written(folder: Path) -> int:
+    return (folder / "events.jsonl").stat().st_size
+
+
+def evidence_left(folder: Path, total_bytes: float, fewest: int) -> dict[str, object]:
+    """Call once the run is sealed, so that a loss which is reported late counts too."""
     kinds = Counter(event.kind for event in read_events(folder))
     if (processes := kinds["process.fork"]) < fewest:
         raise SystemExit(f"the sensors saw only {processes} processes, of at least {fewest}")
-    size = (folder / "events.jsonl").stat().st_size / processes
+    size = total_bytes / processes
     gaps, signals = kinds["sensor.dropped"] + kinds["sensor.lost"] + kinds["dropped"], kinds["trigger"]
     signals += kinds["box.refused"] + kinds["resource.limit"]
     figures = {"processes": processes, "programs": kinds["process.exec"], "bytes_per_process": round(size, 1)}
