@@ -60,17 +60,17 @@ for _ in range(int(sys.argv[1])):
     os.wait()
 """
 # Each job's script, and its size under gVisor and under runc: a few seconds on an idle host. A command's first
-# events get a line each, about 10 kB in all, so a much smaller job would measure only those.
+# events get a line each, about 8 kB in all, so a much smaller job would measure only those.
 JOBS = {
     "files": ("for i in $(seq $0); do echo $i | cat >/tmp/file$i; /bin/true; rm /tmp/file$i; done", 60, 400),
     "subshells": ("for i in $(seq $0); do x=$(echo $i); done", 250, 4000),
     "brute force": ("for i in $(seq $0); do /bin/echo guess-$((i * 7919)) | grep -q right || true; done", 120, 800),
     "fuzzer": (f"python3 -ISc '{FORK_SERVER}' $0", 200, 1500),
-    "compile": ("cd /tmp; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 100, 150),
+    "compile": ("cd /tmp; seq -f f%g.c $0 | xargs -P2 -n1 gcc -O2 -c", 120, 150),
 }
-# These have no baseline. The storm's size is in seconds.
+# These have no baseline. The storm's size is in seconds, and gVisor would take a quarter of an hour over the loop.
 FLOODS = {
-    "long loop": (JOBS["subshells"][0], 500, 80_000),
+    "long loop": (JOBS["subshells"][0], 0, 80_000),
     "storm": ("for _ in 1 2; do timeout $0 sh -c 'while :; do x=$(echo); done' & done; wait", 10, 30),
 }
 NO_SENSORS = """
@@ -147,7 +147,7 @@ async def freezing(home: Home, isolation: str, cells: int, reads: int) -> dict[s
     return {"cells": cells, "reads": reads, "ms": figures, "met": figures["p99"] <= TARGET_FREEZE_MS}
 
 
-async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, rounds: int) -> dict[str, object]:
+async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, seconds: float) -> dict[str, object]:
     """The first of `wardens` has sensors."""
     script, size = JOBS[job][0], size_of(job, isolation)
     async with contextlib.AsyncExitStack() as stack:
@@ -168,20 +168,22 @@ async def overhead(wardens: list[Warden], isolation: str, image: str, job: str, 
                 return [now - then for now, then in zip(meters(side), before, strict=True)]
 
         costs: list[list[list[float]]] = [[], []]
-        for number in range(rounds):
-            for side in (0, 1) if number % 2 else (1, 0):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            for side in (0, 1) if len(costs[0]) % 2 else (1, 0):
                 costs[side].append(await cost(side))
     if any(event.kind == "sensor.start" for event in read_events(runs[1].evidence)):
         raise SystemExit("the baseline has sensors")
     added, cpu_added = ([on[part] / off[part] - 1 for on, off in zip(*costs, strict=True)] for part in (0, 1))
     figures = {
+        "pairs": len(added),
         "without_s": round(statistics.median(each[0] for each in costs[1]), 2),
         "without_cpu_s": round(statistics.median(each[1] for each in costs[1]), 2),
         "added": round(statistics.median(added), 3),
         "added_range": [round(min(added), 3), round(max(added), 3)],
         "cpu_added": round(statistics.median(cpu_added), 3),
     }
-    left = evidence_left(runs[0].evidence, sum(each[2] for each in costs[0]), fewest=rounds * size)
+    left = evidence_left(runs[0].evidence, sum(each[2] for each in costs[0]), fewest=len(added) * size)
     return figures | left | {"met": left["met"] and figures["added"] <= TARGET_OVERHEAD}
 
 
@@ -227,7 +229,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isolation", action="append", choices=ISOLATIONS, help="by default, both")
     parser.add_argument("--job", action="append", choices=[*JOBS, *FLOODS, "freeze"], help="by default, all but freeze")
-    parser.add_argument("--rounds", type=int, default=3, help="of each job, with sensors and without")
+    parser.add_argument("--seconds", type=float, default=9, help="for how long a job begins further pairs")
     parser.add_argument("--cells", type=int, default=16, help="alive during the freezes")
     parser.add_argument("--reads", type=int, default=128, help="how many freezes")
     parser.add_argument("--image", help="one that has gcc and python3 already")
@@ -239,13 +241,15 @@ def main() -> int:
         (folder := Path(name)).chmod(0o755)
         with warden(folder, sensors=True) as watched, warden(folder, sensors=False) as bare:
             for isolation, job in product(asked.isolation or ISOLATIONS, jobs):
+                if job in FLOODS and not size_of(job, isolation):
+                    continue
                 if job == "freeze":
                     figures = anyio.run(freezing, watched.home, isolation, asked.cells, asked.reads)
                 elif job in FLOODS:
                     figures = anyio.run(flood, watched.home, isolation, FLOODS[job][0], size_of(job, isolation))
                 else:
                     image = asked.image or (COMPILER if job == "compile" else DEFAULT_IMAGE)
-                    figures = anyio.run(overhead, [watched, bare], isolation, image, job, asked.rounds)
+                    figures = anyio.run(overhead, [watched, bare], isolation, image, job, asked.seconds)
                 print(json.dumps({"isolation": isolation, "what": job} | figures), flush=True)
                 met.append(figures["met"])
     return int(not all(met))

@@ -11,7 +11,7 @@ from stockade.warden.supervision.record import Record
 
 BURST_EVENTS, EVENTS_PER_SECOND = 20_000, 2000  # of each kind that is not packed, so that one cannot hide another
 # An ordinary command's events each get a line, as does the first run of each program. Busy work's are packed.
-PLAIN_EVENTS, PLAIN_PROGRAMS, QUIET_S = 32, 256, 10
+PLAIN_EVENTS, PLAIN_PROGRAMS, QUIET_S = 24, 256, 10
 PACK_S = 10  # the longest that a packed event waits to be written
 _PACKABLE = frozenset(
     {"process.exec", "process.fork", "process.exit", BRIEF, "file.change", "privilege.change", "resource.create"}
