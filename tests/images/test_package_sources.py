@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import os
 import re
 import socket
 import threading
@@ -13,11 +14,13 @@ import yaml
 import stockade
 from stockade.errors import InputError
 from stockade.inputs import package_sources
+from stockade.inputs.dockerfile import recent_sources
 from stockade.inputs.dockerfile.build import build_image
 from stockade.spec.document import parse
 from stockade.spec.names import NOT_LISTED
 from stockade.spec.policy.egress import Egress
 from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.policy_files import PackageSources
 from stockade.warden.build_traffic import Refused, cure
 
 INSTALL = "pip install --no-deps --no-compile --retries=0 --disable-pip-version-check --target=/%s planted"
@@ -59,6 +62,23 @@ async def test_one_line_lets_a_build_and_a_cell_use_the_hosts_private_cache(home
         assert (await cell.exec(["getent", "hosts", "other.example.test"])).returncode
     async with stockade.open_run({"isolation": "container"}) as run, run.cell(image) as cell:
         assert b"package-source" not in (await cell.exec(["env"])).stdout
+
+
+def test_builds_reuse_the_hosts_answer_until_its_settings_change(tmp_path, monkeypatch):
+    answers = (PackageSources(allow=(f"index-{number}.test:443",)) for number in range(9))
+    monkeypatch.setattr(recent_sources, "host_package_sources", lambda: next(answers))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    seen = [recent_sources.recent_package_sources(reuse) for reuse in (True, True, False)]
+    for change in (
+        (tmp_path / "pip.conf").touch,
+        lambda: monkeypatch.setenv("GOPROXY", "http://other.test"),
+        lambda: os.utime(tmp_path / "stockade/package-sources.json", (0, 0)),
+        lambda: (tmp_path / "stockade/package-sources.json").write_text("{"),
+    ):
+        change()
+        seen.append(recent_sources.recent_package_sources(True))
+    assert "".join(sources.allow[0][6] for sources in seen) == "0012345"
 
 
 def test_a_private_source_is_pinned_and_one_with_a_password_or_on_the_link_is_left_out(monkeypatch, capsys):

@@ -11,12 +11,14 @@ import pytest
 from stockade.client.warden import ask
 from stockade.images.build_cache import KEPT_S, MOST_KEPT, prune_caches
 from stockade.inputs import compose
+from stockade.inputs.dockerfile import build as dockerfile_build
 from stockade.inputs.dockerfile import context, progress
 from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.images.pull import import_image
 from stockade.spec.document import parse
 from stockade.spec.home import Home
 from stockade.spec.policy.policy import Policy
+from stockade.spec.policy.policy_files import PackageSources
 from stockade.wire.images import PruneImages
 from tests.images.samples import Contents, shell_tree
 
@@ -115,7 +117,7 @@ async def test_a_log_beside_the_dockerfile_causes_no_new_build_and_fails_none(tm
         log.write_text("longer")
         return context.pack_context(*arguments)
 
-    monkeypatch.setattr("stockade.inputs.dockerfile.build.pack_context", pack_after_a_write)
+    monkeypatch.setattr(dockerfile_build, "pack_context", pack_after_a_write)
     assert Contents(await build_image(tmp_path, "FROM shell\nCOPY . /", policy=quick())).text("log") == "longer"
 
 
@@ -129,6 +131,16 @@ async def test_a_cached_step_that_lost_a_download_says_so_until_the_policy_allow
     assert await build(1) == (False, (NAME,), "")
     assert await build(2) == (True, (NAME,), "")
     assert await build(3, egress=door(meeting.server_port)) == (False, None, "met")
+
+
+async def test_a_step_that_lost_a_download_runs_again_once_the_host_has_that_source(tmp_path, meeting, monkeypatch):
+    async def build(last, **sources):
+        monkeypatch.setattr(dockerfile_build, "recent_package_sources", lambda _: PackageSources(**sources))
+        text = f"FROM shell\nRUN ({get(meeting.server_port)}) >/got; true\nRUN : {last}"
+        return Contents(await build_image(tmp_path, text, policy=quick(egress={"package_sources": True}))).text("got")
+
+    assert await build("without") == ""
+    assert (await build("with", **door(meeting.server_port))).endswith("met")
 
 
 async def test_stages_and_services_build_side_by_side(tmp_path, meeting):

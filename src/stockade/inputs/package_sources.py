@@ -38,8 +38,12 @@ def host_package_sources() -> PackageSources:
         settings = dict(zip(_QUESTIONS, threads.map(_ask, _QUESTIONS), strict=True))
     downloads = [link for index in settings["PIP_INDEX_URL"] for link in _download_link(index)]
     sources = sources_at([*settings.pop("apt", []), *downloads], settings)
-    say(f"This host's package sources: {', '.join(sources.allow) or 'none were found'}.")
+    announce(sources)
     return sources
+
+
+def announce(sources: PackageSources) -> None:
+    say(f"This host's package sources: {', '.join(sources.allow) or 'none were found'}.")
 
 
 def sources_at(addresses: Iterable[str], variables: Mapping[str, list[str]]) -> PackageSources:

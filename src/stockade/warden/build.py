@@ -47,8 +47,11 @@ class MissingBasesError(Exception):
 
 def could_do_better(rules_digest: str, rules: BuildPolicy, home: Home) -> bool:
     """Rules that open no door cannot, so what was built with a network is still good for a run without one."""
-    opens_door = rules.egress.allow or rules.egress.package_sources or rules.mirror
-    return bool(opens_door) and _rules_digest(rules, home) != rules_digest
+    return _opens_door(rules) and _rules_digest(rules, home) != rules_digest
+
+
+def _opens_door(rules: BuildPolicy) -> bool:
+    return bool(rules.egress.allow or rules.egress.package_sources or rules.mirror)
 
 
 def _rules_digest(rules: BuildPolicy, home: Home) -> str:
@@ -73,6 +76,9 @@ class Build:
         self._home, self._rules, self._origin = self.warden.home, self.policy.build, self.asked.origin
         self._store, self._run_id = Store(self._home, self.call.caller.uid), new_run_id()
         self._rules_digest = _rules_digest(self._rules, self._home)
+        # The same line of policy opens more once the host has been given another source.
+        sources = self.asked.package_sources
+        self._doors_digest = digest_of([self._rules_digest, sorted(sources.allow) if sources else None])
         # The isolation is part of it, so the host's kernel never mounts a disk that a guest has had.
         scope = [self.asked.cache_scope, self.isolation, self._rules.budgets.disk]
         self._cache = BuildCache(
@@ -114,7 +120,7 @@ class Build:
 
     async def _take_cache(self, allocation: Allocation) -> Path:
         notes = self._cache.notes() if self.asked.cache else None
-        if notes and any(could_do_better(digest, self._rules, self._home) for digest in notes.lossy_rules):
+        if notes and _opens_door(self._rules) and notes.lossy_rules - {self._doors_digest}:
             notes = None
         disk = self._cache.take(allocation.directory, reuse=notes is not None)
         if notes and disk.exists():
@@ -211,7 +217,7 @@ class Build:
 
     def _notes_after(self, report: Report, traffic: Traffic) -> CacheNotes:
         losses = {name: self._denied(names, traffic) for name, names in traffic.lost_by_step(report.steps).items()}
-        lossy_rules = self._notes.lossy_rules | ({self._rules_digest} if traffic.lost() else set())
+        lossy_rules = self._notes.lossy_rules | ({self._doors_digest} if traffic.lost() else set())
         return self._notes.model_copy(update={"losses": self._notes.losses | losses, "lossy_rules": lossy_rules})
 
     def _denied(self, names: tuple[str, ...], traffic: Traffic) -> Denied:
