@@ -140,7 +140,7 @@ async def starts(isolation: str) -> dict[int, float]:
 async def main(archive: Path, count: int) -> bool:
     await ask(Ping())
     with zstandard.open(installed_tools().tree.image_archive) as packed:
-        base = packed.read() + os.urandom(512)  # so that no store has it
+        base = tarfile.TarInfo(os.urandom(8).hex()).tobuf() + packed.read()  # one more file, so that no store has it
     figures, tags = {}, []
     try:
         figures["stockade"] = ours = await family(Ours(), archive, base, count, tags)
