@@ -77,9 +77,9 @@ async def test_a_long_command_line_is_marked(box):
 
 
 async def test_and_so_is_one_of_a_megabyte(box):
-    await box.sh("""long=$(printf %0100000d 0); /bin/true $(for _ in $(seq 12); do echo $long; done)""")
+    # Reading that much from a pipe would take an emulated gVisor minutes.
+    await box.sh(f"L=0; {'L=$L$L; ' * 16}/bin/true {'$L ' * 16}; A=$L B=$L C=$L D=$L /bin/true plain")
     assert box.of("process.exec", clipped=True)[0].fields["argv"][0] == "/bin/true"
-    await box.sh("long=$(printf %0100000d 0); A=$long B=$long C=$long /bin/true plain")
     assert box.of("process.exec", argv=["/bin/true", "plain"]) and not box.of("sensor.dropped")
 
 
