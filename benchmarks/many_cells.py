@@ -119,7 +119,7 @@ async def drive(count, nodes):
     memory, starting, commanding = zip(*rows, strict=True)
     print(f"Each cell after the first {step} added {(memory[-1] - memory[0]) * 1000 / (len(cells) - step):.0f} kB.")
     growth = {"a start": starting[-1] / starting[1], "a command": commanding[-1] / commanding[1]}
-    growth["memory"] = memory[-1] / memory[1] / (STEPS / 2)
+    growth["memory"] = (memory[-1] - memory[-2]) / max(memory[1] - memory[0], 1)
     print("For each cell, against the second step: " + ", ".join(f"{key} {by:.2f}" for key, by in growth.items()) + ".")
     return max(growth.values()) <= MOST_GROWTH
 

@@ -39,9 +39,10 @@ class Namespaces:
         self._environment = {"PATH": programs.PATH, "CONTROLLERS": " ".join(_CONTROLLERS)}
         self._logs = Path(*arguments)
         argv = ["setpriv", "--pdeathsig", "KILL", *prefix, *argv, "sh", Path(__file__).with_name("guards.sh")]
-        self._started = [subprocess.Popen([*argv, *arguments], stdout=subprocess.PIPE, env=self._environment)]
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._started = [subprocess.Popen([*argv, *arguments], **streams, env=self._environment)]
         with self._started[0].stdout as said:
-            assert said.readline() == b"ready\n"
+            assert (line := said.readline()) == b"ready\n", line
         self.pid = self._started[0].pid
         while Path(f"/proc/{self.pid}/comm").read_text() != "sh\n":
             self.pid = int(Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()[0])
