@@ -106,9 +106,9 @@ async def test_an_isolation_that_no_node_can_give_is_refused_with_each_nodes_rea
 
 
 @pytest.mark.anyio
-async def test_a_microvm_goes_to_the_node_that_can_start_one(cluster, home, guest, capsys):
+async def test_a_microvm_goes_to_the_node_that_can_start_one(guest, cluster, capsys):
     able = cluster.nodes["node-b"]
-    subprocess.run(["cp", "-al", home.path / "guest", able.home.path], check=True)
+    subprocess.run(["cp", "-al", guest.path / "guest", able.home.path], check=True)
     policy = {"isolation": "container", "overrides": [{"sample": "kernel", "isolation": "vm"}], "allow_emulation": True}
     policy |= {"microvm": {"boot_timeout": "10m"}, "budgets": {"memory": "256MiB"}}
     try:
