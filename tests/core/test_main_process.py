@@ -75,3 +75,22 @@ async def test_a_restart_gives_a_new_pid_1_with_the_same_files_and_address(start
         await output(cell, "/bin/echo after the restart", service="web")
     assert [each.fields["status"] for each in started.events if each.kind == "service.restart"] == [1, 1]
     assert any(each.fields.get("argv") == ["/bin/echo", "after", "the", "restart"] for each in started.events)
+
+
+async def test_a_socket_and_a_pipe_take_a_second_name_as_supervisords_does(started):
+    script = """
+import os, socket
+os.chdir("/run")
+listener = socket.socket(socket.AF_UNIX)
+listener.bind("socket.draft"), listener.listen(), os.mkfifo("pipe.draft")
+for name in ("socket", "pipe"):
+    os.link(f"{name}.draft", name)
+    print(os.stat(name).st_nlink, os.path.samefile(name, f"{name}.draft"))
+    os.unlink(f"{name}.draft")
+socket.socket(socket.AF_UNIX).connect("socket")
+print(os.stat("pipe").st_nlink, os.write(os.open("pipe", os.O_RDWR), b"four"))
+os.link("socket", "/etc/passwd")
+"""
+    async with started(SERVICES) as cell:
+        done = await cell.exec(["python3", "-c", script])
+    assert done.stdout.split() == b"2 True 2 True 1 4".split() and b"FileExistsError" in done.stderr

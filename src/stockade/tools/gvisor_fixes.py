@@ -1,7 +1,7 @@
 """What set-up changes in the pinned gVisor's source.
 
-Without these, root's nmap quits, scapy hears no answer, tcpdump ignores its filter, the trace loses commands, and one
-greedy process ends its whole service.
+Without these, root's nmap quits, scapy hears no answer, tcpdump ignores its filter, the trace loses commands,
+supervisord never starts, and one greedy process ends its whole service.
 None changes what a cell's gVisor may ask of the host. A build's may also set the capabilities of the build's own files.
 When a pin moves, delete each one that gVisor has taken up.
 """
@@ -28,7 +28,7 @@ NEW_FILES = {
         (_LOADER, "gvisor_oom.go"),
     )
 }
-REVISION = 3  # it ends the version's name, so raise it with any change here
+REVISION = 4  # it ends the version's name, so raise it with any change here
 
 
 @dataclass(frozen=True)
@@ -193,6 +193,29 @@ FIXES = (
         "pkg/sentry/fsimpl/proc/task_fds.go",
         "\t\tif i.task.ThreadGroup() == t.ThreadGroup() {\n",
         "if i.task.ThreadGroup() == t.ThreadGroup() || kernel.ContextCanTrace(ctx, i.task, false) {\n",
+    ),
+    Fix(
+        "a socket or a named pipe can have a second name, without which supervisord never starts",
+        f"{_GOFER}/filesystem.go",
+        "\t\t\treturn nil, linuxerr.EOPNOTSUPP\n\t\t}\n\t\treturn parent.link(",
+        """if _, _, err := fs.stepLocked(ctx, resolvingPathFull(rp), parent, false, ds); err == nil {
+                return nil, linuxerr.EEXIST
+            } else if !linuxerr.Equals(linuxerr.ENOENT, err) {
+                return nil, err
+            }
+            d.inode.refs.IncRef()
+            twin := &dentry{inode: d.inode}
+            twin.refs.Store(1)
+            twin.init()
+            return twin, nil
+        }
+        return parent.link(""",
+    ),
+    Fix(
+        "it begins with one name, and not with a folder's two",
+        f"{_GOFER}/directory.go",
+        "\tchild.inode.init(nil /* impl */)\n",
+        "if !child.isDir() {\nchild.inode.nlink.Store(1)\n}\nchild.inode.init(nil)\n",
     ),
     Fix(
         "a socket remembers that it asked Docker's resolver",
