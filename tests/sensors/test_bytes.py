@@ -50,14 +50,10 @@ async def test_every_sensor_records_any_bytes(home, isolation):
     async with watched_cell(isolation, **policy) as box:
 
         def values(kind, name, **fields):
-            # gVisor spells such bytes out itself, and leaves no mark that it did.
-            marks = {"escaped": True} if box.under_gvisor else {}
-            return [raw(event.fields | marks, name) for event in box.of(kind, **fields) if name in event.fields]
+            return [raw(event.fields, name) for event in box.of(kind, **fields) if name in event.fields]
 
         await box.sh("python3 -IS -", input=WORK.encode())
-        assert [FOLDER + b"/run" + ODD, ODD, b"", b"\xff" if box.under_gvisor else rb"\xff"] in values(
-            "process.exec", "argv"
-        )
+        assert [FOLDER + b"/run" + ODD, ODD, b"", rb"\xff"] in values("process.exec", "argv")
         assert FOLDER + b"/run" + ODD in values("process.exec", "path")
         assert not box.under_gvisor or FOLDER in values("process.exec", "cwd")
         assert {FOLDER, FOLDER + b"/" + ODD} <= set(values("file.change", "path"))

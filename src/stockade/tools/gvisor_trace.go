@@ -11,7 +11,8 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
-// marshalEscaped writes each byte that is not UTF-8 as \xNN, as the sensors do under runc.
+// marshalEscaped writes each byte that is not UTF-8 as a NUL and two hex digits. No path or argument holds a NUL,
+// so the sensor can tell these from anything that was typed.
 func marshalEscaped(msg proto.Message) ([]byte, error) {
 	msg = proto.Clone(msg)
 	escapeMessage(msg.ProtoReflect())
@@ -39,7 +40,7 @@ func escape(text string) protoreflect.Value {
 	for len(text) > 0 {
 		character, size := utf8.DecodeRuneInString(text)
 		if character == utf8.RuneError && size == 1 {
-			fmt.Fprintf(&escaped, `\x%02x`, text[0])
+			fmt.Fprintf(&escaped, "\x00%02x", text[0])
 		} else {
 			escaped.WriteString(text[:size])
 		}

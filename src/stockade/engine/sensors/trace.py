@@ -42,7 +42,7 @@ CLONE, EXEC, EXIT, RAW, OPEN, CONNECT, EXEC_ASKED, LIMIT, CHROOT, BIND = 2, 3, 4
 _LAST_FIELDS = {EXEC: 3, EXEC_ASKED: 6}
 _UNSENT = "gVisor could not send a record: its socket stayed full for two seconds, or the record was too long for it"
 _AT_FDCWD = 2**64 - 100
-_SPELLED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
+_SPELLED_BYTE = re.compile(rb"\0([89a-f][0-9a-f])")  # see tools/gvisor_trace.go
 
 
 def session(endpoint: str, watches_paths: bool) -> dict[str, Any]:
@@ -186,7 +186,7 @@ class Sink:
         elif kind == EXEC_ASKED:
             self._give_up_on_exec(actor.pid)
             if len(self._asked) < _MAX_ASKED:
-                self._asked[actor.pid] = actor, posixpath.join(cwd, message.string(6))[:MAX_ARGV_BYTES]
+                self._asked[actor.pid] = actor, posixpath.join(cwd, _raw(message.string(6)))[:MAX_ARGV_BYTES]
         elif kind == EXEC:
             self._asked.pop(actor.pid, None)
             self._executed(actor, message, cwd)
@@ -197,8 +197,8 @@ class Sink:
             self._undescribed.discard(actor.pid)
             self.processes.exited(actor, message.number(2))
         elif kind == OPEN:
-            start = cwd if message.number(4) == _AT_FDCWD else message.string(5)
-            path = text(posixpath.join(start, message.string(6)))
+            start = cwd if message.number(4) == _AT_FDCWD else _raw(message.string(5))
+            path = text(posixpath.join(start, _raw(message.string(6))))
             self.processes.opened(actor, path, message.number(7), _error(message))
         elif kind in (BIND, CONNECT):
             name = "bind" if kind == BIND else "connect"
@@ -207,7 +207,7 @@ class Sink:
             if message.number(5) == resource.RLIMIT_CORE and message.strings(6) and not _error(message):
                 self.processes.limited_cores(actor, message.number(4), message.message(6).number(1))
         elif kind == CHROOT:
-            self.processes.called(actor, Call("chroot", [0], _error(message), message.string(4)))
+            self.processes.called(actor, Call("chroot", [0], _error(message), _raw(message.string(4))))
         elif kind == RAW and (name := calls.NAMES.get(message.number(4), "")):
             if name in calls.EXECS:
                 if len(self._undescribed) < MAX_PROCESSES:
@@ -235,16 +235,14 @@ class Sink:
         """The call returns 0 whatever follows, so a failure shows only in that the process asks again or ends."""
         if asked := self._asked.pop(pid, None):
             actor, path = asked
-            # gVisor spells out a byte that is not UTF-8, so the file may go by either name.
-            for name in dict.fromkeys((path, _SPELLED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), path))):
-                self.processes.not_executed(actor, text(name))
+            self.processes.not_executed(actor, text(path))
 
     def _executed(self, actor: Actor, message: Message, cwd: bytes) -> None:
-        whole = b"\0".join(message.strings(3))
+        whole = b"\0".join(_raw(each[: 4 * MAX_ARGV_BYTES]) for each in message.strings(3)[: MAX_ARGUMENTS + 1])
         argv = text(whole[:MAX_ARGV_BYTES]).split("\0")
         clipped = len(whole) > MAX_ARGV_BYTES or len(argv) > MAX_ARGUMENTS
         self._undescribed.discard(actor.pid)
-        path, folder = (text(each[:MAX_ARGV_BYTES]) for each in (message.string(2), cwd))
+        path, folder = (text(each[:MAX_ARGV_BYTES]) for each in (_raw(message.string(2)), cwd))
         self.processes.executed(actor, path, argv[:MAX_ARGUMENTS], cwd=folder, clipped=clipped or None)
 
     def _started(self, actor: Actor) -> None:
@@ -267,7 +265,11 @@ def _context(context: bytes) -> tuple[Actor, bytes]:
     message = Message(context)
     ids = message.message(7).number
     actor = Actor(message.number(4), uid=ids(2), gid=ids(5), real_uid=ids(1), real_gid=ids(4))
-    return actor, message.string(8)
+    return actor, _raw(message.string(8))
+
+
+def _raw(string: bytes) -> bytes:
+    return _SPELLED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), string) if 0 in string else string
 
 
 def _error(message: Message) -> int:
