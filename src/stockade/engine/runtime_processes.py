@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stockade.engine.cgroups import Cgroup
 from stockade.engine.runtimes import Runtime
 
-_PF_EXITING = 0x4
+_PF_EXITING, _PF_SIGNALED = 0x4, 0x400
 
 
 class _State(NamedTuple):
@@ -97,4 +97,6 @@ def _state(pid: int) -> _State | None:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
-    return _State(int(fields[1]), fields[0] == b"T", bool(int(fields[6]) & _PF_EXITING), int(fields[49]))
+    # When another thread ends the process with status 0, a busy host may show only a SIGKILL that waits for this one.
+    is_exiting = int(fields[6]) & (_PF_EXITING | _PF_SIGNALED) or int(fields[28]) >> (signal.SIGKILL - 1) & 1
+    return _State(int(fields[1]), fields[0] == b"T", bool(is_exiting), int(fields[49]))
