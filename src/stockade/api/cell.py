@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from stockade.client.kept_evidence import KeptEvidence
-from stockade.client.transport import Place
+from stockade.client.transport import WardenLocation
 from stockade.client.warden import Lease, ask
 from stockade.errors import CellDiedError, CommandTimeoutError, OutputLimitError, StockadeError
 from stockade.spec.quantities import show_size
@@ -47,7 +47,7 @@ class Cell:
     def __init__(
         self,
         lease: Lease[CellOpened, CellEnded],
-        home: Place,
+        home: WardenLocation,
         services: Sequence[str],
         kept: KeptEvidence | None = None,
     ) -> None:

@@ -15,7 +15,7 @@ from stockade.api.cell import Cell
 from stockade.client.kept_evidence import KeptEvidence
 from stockade.client.known_hosts import KnownHost, meet_for_work
 from stockade.client.remote import Remote
-from stockade.client.transport import Place, chosen_place
+from stockade.client.transport import WardenLocation, chosen_warden
 from stockade.client.warden import Lease, take_lease
 from stockade.engine.framing import Message
 from stockade.errors import InputError
@@ -44,7 +44,7 @@ _LAST_SEAL_S = 30
 class Run:
     """`isolation` is what the policy came to on this host, and `notices` say what the host's ceiling took from it."""
 
-    def __init__(self, lease: Lease[RunOpened, Done], home: Place, asked: Policy) -> None:
+    def __init__(self, lease: Lease[RunOpened, Done], home: WardenLocation, asked: Policy) -> None:
         self._lease, self._home = lease, home
         self.id: str = lease.ready.run
         self.isolation: str = lease.ready.isolation
@@ -74,7 +74,7 @@ class Run:
 
     @classmethod
     async def _open(
-        cls, policy: Policy | PolicySource = None, conditions: Message | None = None, home: Place | None = None
+        cls, policy: Policy | PolicySource = None, conditions: Message | None = None, home: WardenLocation | None = None
     ) -> "Run":
         if isinstance(policy, Mapping):
             policy = parse(Policy, policy, "the policy")
@@ -84,7 +84,7 @@ class Run:
             from stockade.api.spread_run import SpreadRun  # which is made of these
 
             return await SpreadRun._spread(cluster, policy, conditions or {})
-        home, conditions, files = home or chosen_place(), conditions or {}, gather(policy.egress)
+        home, conditions, files = home or chosen_warden(), conditions or {}, gather(policy.egress)
         if isinstance(home, Remote):
             facts = await meet_for_work(home)
             conditions = conditions | {"host": {"name": home.name, "configuration": facts.configuration()}}
@@ -171,7 +171,7 @@ class Run:
                     on_notice({"notice": "policy", "reason": notice})
             spec, copies = await compose.stock(project, self._policy), project.copies
         else:
-            if named_cluster() or self._home == chosen_place():
+            if named_cluster() or self._home == chosen_warden():
                 await ensure_image(image or DEFAULT_IMAGE, policy=self._policy)
             spec = lone_service(image or DEFAULT_IMAGE)
         async with self._cell(spec, copies, labels, on_notice) as cell:
@@ -186,7 +186,7 @@ def lone_service(image: str = DEFAULT_IMAGE, **fields: Any) -> CellSpec:
 
 @contextlib.asynccontextmanager
 async def run_under(
-    policy: Policy | PolicySource, *, conditions: Message | None = None, home: Place | None = None
+    policy: Policy | PolicySource, *, conditions: Message | None = None, home: WardenLocation | None = None
 ) -> AsyncIterator[Run]:
     """`open_run` for Stockade's own use. `conditions` go into the first event of the evidence."""
     with host_restored():

@@ -13,7 +13,7 @@ from stockade.assure.outcome import GapError
 from stockade.assure.probe_runner import ProbeRunner, probe_program, this_host
 from stockade.client.jobs import Asker, Job
 from stockade.client.remote import Remote
-from stockade.client.transport import Place, chosen_place
+from stockade.client.transport import WardenLocation, chosen_warden
 from stockade.errors import HostError
 from stockade.spec.document import Frozen
 
@@ -69,8 +69,8 @@ class FarFlag:
         await self._job.end()
 
 
-async def plant_on_host(token: str, place: Place | None = None) -> NearFlag | FarFlag:
-    if not isinstance(remote := place or chosen_place(), Remote):
+async def plant_on_host(token: str, place: WardenLocation | None = None) -> NearFlag | FarFlag:
+    if not isinstance(remote := place or chosen_warden(), Remote):
         here = this_host(await asyncio.to_thread(probe_program), None)
         return await NearFlag.plant(token, here, tempfile.gettempdir(), os.getpid())
     job = await Job.start(remote, "flag")

@@ -29,7 +29,7 @@ from stockade.assure.workloads import run_workload, with_shipped
 from stockade.client.jobs import Asker, OnProgress, job_on
 from stockade.client.known_hosts import meet
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_place
+from stockade.client.transport import chosen_warden
 from stockade.errors import HostError, InputError, StockadeError
 from stockade.spec.assurance import Assurance
 from stockade.spec.home import Home
@@ -61,7 +61,7 @@ async def assure(
     """`source` is the specification's file. `host_network` is where another provider's traffic leaves."""
     base, label = (source.parent, source) if source else (Path(), "the specification")
     specification = with_shipped(with_claims(specification, label), base, label)
-    if isinstance(target, CellTarget) and isinstance(remote := chosen_place(), Remote):
+    if isinstance(target, CellTarget) and isinstance(remote := chosen_warden(), Remote):
         return await _assure_on(remote, specification, target, base, on_progress)
     directories = protected_directories(specification, base)
     started, began = datetime.datetime.now(datetime.UTC), time.monotonic()

@@ -31,15 +31,15 @@ def over_budget(what: str, budget: str, amount: str) -> InputError:
 @contextlib.asynccontextmanager
 async def within_budgets(allocation: Allocation, budgets: Budgets, what: str) -> AsyncIterator[BuildAllocation]:
     """A job that fails because it met a budget says so, whatever its tools made of it."""
-    place = BuildAllocation(allocation, budgets)
+    resources = BuildAllocation(allocation, budgets)
     try:
         async with asyncio.timeout(budgets.wall_clock):
-            yield place
+            yield resources
     except TimeoutError:
         raise over_budget(what, "wall_clock", f"{budgets.wall_clock:g} s") from None
     except InputError:
-        if place.cgroup.oom_kills():
+        if resources.cgroup.oom_kills():
             raise over_budget(what, "memory", f"{show_size(budgets.memory)} of memory") from None
-        if place.cgroup.refused_forks():
+        if resources.cgroup.refused_forks():
             raise over_budget(what, "processes", f"{budgets.processes} processes") from None
         raise

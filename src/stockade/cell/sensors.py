@@ -34,7 +34,7 @@ _OUTCOME = {"allowed": bool, "error": str}
 _IDS = dict.fromkeys(("from_uid", "to_uid", "from_gid", "to_gid", "real_uid"), int)
 _PROGRAM = {"path": str, "argv": list, "cwd": str, "clipped": bool, "unreadable": bool}
 # `list` stands for a command line, and `tuple` for pairs of numbers.
-_SHAPES: dict[str, dict[str, type]] = {
+_FIELD_TYPES: dict[str, dict[str, type]] = {
     "process.exec": _ANY | _PROGRAM | {"parent": int, "forked": bool, "status": int},
     "process.fork": _ANY | {"parent": int},
     "process.exit": _ANY | {"status": int},
@@ -52,7 +52,7 @@ _SHAPES: dict[str, dict[str, type]] = {
     "sensor.lost": _ANY | {"reason": str},
 }
 _OF_ITSELF = ("sensor.start", "sensor.dropped", "sensor.lost", "canary.planted")
-_REPORTS = {each.name: {*each.kinds, *_OF_ITSELF} for each in SENSORS if set(each.kinds) & _SHAPES.keys()}
+_REPORTS = {each.name: {*each.kinds, *_OF_ITSELF} for each in SENSORS if set(each.kinds) & _FIELD_TYPES.keys()}
 del _REPORTS["heartbeat"]  # the warden's own
 
 
@@ -162,11 +162,11 @@ class CellSensors:
             return None
         if kind == BRIEF and "ended" not in event:
             return None
-        shape = _SHAPES[kind]
+        types = _FIELD_TYPES[kind]
         fields: Fields = {}
         # Busy work sends thousands a second, so the common forms cost no call.
         for name, value in event.items():
-            if (form := shape.get(name)) is None:
+            if (form := types.get(name)) is None:
                 continue
             found = type(value)
             if found is not (list if form is tuple else form):

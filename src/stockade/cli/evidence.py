@@ -190,12 +190,12 @@ def fetch(run: Annotated[str, typer.Argument(help="A run's id.")]) -> None:
 
     from stockade.client.kept_evidence import fetch_run
     from stockade.client.remote import Remote
-    from stockade.client.transport import chosen_place, remote_at
+    from stockade.client.transport import chosen_warden, remote_at
     from stockade.spec.hosts import kept_nodes, named_cluster
 
     nodes = kept_nodes(cluster) if (cluster := named_cluster()) else {}
     node = next((node for node, home in nodes.items() if (home.evidence / Path(run).name).is_dir()), None)
-    if not isinstance(remote := remote_at(node) if node else chosen_place(), Remote):
+    if not isinstance(remote := remote_at(node) if node else chosen_warden(), Remote):
         raise InputError("No other host is named.", "Set STOCKADE_HOST to the one that ran it.")
     verify_run(str(anyio.run(fetch_run, remote, run)))
 

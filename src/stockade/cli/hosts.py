@@ -74,18 +74,18 @@ def clear(host: Address = None) -> None:
     """Put a host back in use after a breach or an unverified teardown. With none named, root clears this machine."""
     from stockade.client.known_hosts import KnownHost
     from stockade.client.remote import Remote
-    from stockade.client.transport import chosen_place, remote_at
+    from stockade.client.transport import chosen_warden, remote_at
     from stockade.client.warden import ask
     from stockade.wire.host import ClearHost
 
     address = address_from(host, "HOST") if host else named_address()
-    place = remote_at(address) if address else chosen_place()
+    location = remote_at(address) if address else chosen_warden()
     try:
-        anyio.run(lambda: ask(ClearHost(), home=place))
+        anyio.run(lambda: ask(ClearHost(), home=location))
     except InputError:
         if not isinstance(address, ClusterAddress):
             raise
         anyio.run(lambda: ask(ClearHost(), home=remote_at(address.for_root())))  # which only an operator may
-    if isinstance(place, Remote):
-        KnownHost(place.name).clear()
-    print(f"{place.name if isinstance(place, Remote) else 'This host'} is in use.")
+    if isinstance(location, Remote):
+        KnownHost(location.name).clear()
+    print(f"{location.name if isinstance(location, Remote) else 'This host'} is in use.")

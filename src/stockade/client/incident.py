@@ -9,7 +9,7 @@ import anyio
 
 from stockade.client.kept_evidence import fetch_run
 from stockade.client.remote import Remote
-from stockade.client.transport import Place, chosen_place, remote_at
+from stockade.client.transport import WardenLocation, chosen_warden, remote_at
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import StockadeError
@@ -27,22 +27,22 @@ async def respond(names: Sequence[str], everything: bool, reason: str | None) ->
     """`cells` were alive until now. `ended` are the cells of the named runs that had a signal or a stop earlier."""
     # Another user's evidence cannot be read, and then only the live cells are reported.
     on_record = {
-        name: place
+        name: location
         for name in names
-        for place in _places()
-        if "/" not in name and isfile(_home_of(place).evidence / name / SEAL)
+        for location in _places()
+        if "/" not in name and isfile(_home_of(location).evidence / name / SEAL)
     }
     order, rows = Contain(names=list(names), all=everything, reason=reason, may_be_over=list(on_record)), []
-    for place, contained in (await _contain(order)).items():
-        if isinstance(place, Remote):  # only now, so that no download holds up the stop
-            contained = await _fetched(place, contained, [run for run in on_record if on_record[run] == place])
+    for location, contained in (await _contain(order)).items():
+        if isinstance(location, Remote):  # only now, so that no download holds up the stop
+            contained = await _fetched(location, contained, [run for run in on_record if on_record[run] == location])
         rows += contained.cells
     just_now = {row.cell for row in rows}
     cells = [row.model_dump(mode="json", exclude={"exposure"}) | row.exposure for row in rows]
     ended: list[Message] = []
     records: dict[str, Message] = {}
-    for run, place in on_record.items():
-        folder = (home := _home_of(place)).evidence / run
+    for run, location in on_record.items():
+        folder = (home := _home_of(location)).evidence / run
         found = verify(folder, public_key_path(home), run=run)
         records[run] = {"state": found.state, "problem": found.problem}
         unfinished: dict[str | None, Message] = {}
@@ -59,18 +59,18 @@ async def respond(names: Sequence[str], everything: bool, reason: str | None) ->
     return {"cells": cells, "ended": ended, "records": records}
 
 
-def _places() -> list[Place]:
-    return [*map(remote_at, kept_nodes(cluster))] if (cluster := named_cluster()) else [chosen_place()]
+def _places() -> list[WardenLocation]:
+    return [*map(remote_at, kept_nodes(cluster))] if (cluster := named_cluster()) else [chosen_warden()]
 
 
-def _home_of(place: Place) -> Home:
-    return kept_home(place.name) if isinstance(place, Remote) else place
+def _home_of(location: WardenLocation) -> Home:
+    return kept_home(location.name) if isinstance(location, Remote) else location
 
 
 async def _contain(order: Contain) -> Mapping[Any, Contained]:
-    """By each `Place` that answered."""
+    """By each `WardenLocation` that answered."""
     if not (cluster := named_cluster()):
-        return {chosen_place(): await ask(order)}
+        return {chosen_warden(): await ask(order)}
     from stockade.client.cluster.routing import ask_each
 
     return await ask_each(order, cluster)

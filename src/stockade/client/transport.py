@@ -16,7 +16,7 @@ from stockade.spec.home import Home
 from stockade.spec.hosts import Address, ClusterAddress, SshAddress, named_address, named_cluster
 
 # Where a warden is: at a home on this machine, or on another host.
-Place = Home | Remote
+WardenLocation = Home | Remote
 
 
 @dataclass(frozen=True)
@@ -53,25 +53,27 @@ def needs_one_node(cluster: ClusterAddress) -> InputError:
     return InputError(f"This is done on one node at a time, and {cluster} is a whole cluster.", fix)
 
 
-def chosen_place() -> Place:
+def chosen_warden() -> WardenLocation:
     """The host that STOCKADE_HOST names, or else this machine. A whole cluster is refused."""
     return remote_at(address) if (address := named_address()) else Home.from_environment()
 
 
-async def image_place() -> Place:
+async def image_place() -> WardenLocation:
     """Where images are pulled and built."""
     if not (cluster := named_cluster()):
-        return chosen_place()
+        return chosen_warden()
     from stockade.client.cluster.images import image_node
 
     return await image_node(cluster)
 
 
-async def reach(place: Place) -> Transport:
-    if isinstance(place, Remote):
-        lease_s, carrier = lease_seconds(), Carrier(place, await place.command())
-        return Transport(carrier.incoming, carrier.outgoing, carrier.close, Link(place.name, lease_s, carrier.failure))
-    connected = await _dial(place)
+async def reach(location: WardenLocation) -> Transport:
+    if isinstance(location, Remote):
+        lease_s, carrier = lease_seconds(), Carrier(location, await location.command())
+        return Transport(
+            carrier.incoming, carrier.outgoing, carrier.close, Link(location.name, lease_s, carrier.failure)
+        )
+    connected = await _dial(location)
     return Transport(connected.fileno(), connected.fileno(), connected.close)
 
 

@@ -13,7 +13,7 @@ from stockade.client.connection import Connection, broken, decode
 from stockade.client.exchange import Body, Exchange, OnBytes, OnNote
 from stockade.client.model_keys import KeyScreen
 from stockade.client.remote import Remote
-from stockade.client.transport import Place, chosen_place, reach
+from stockade.client.transport import WardenLocation, chosen_warden, reach
 from stockade.engine.framing import MAX_MESSAGE_BYTES, ProtocolError, pack
 from stockade.errors import InputError
 from stockade.spec.hosts import named_cluster
@@ -30,13 +30,13 @@ class _Line:
     connection: Connection | None = None
 
 
-_lines: RunVar[dict[Place, _Line]] = RunVar("lines")  # a connection belongs to the event loop that opened it
+_lines: RunVar[dict[WardenLocation, _Line]] = RunVar("lines")  # a connection belongs to the event loop that opened it
 
 
 async def ask(
     request: Request[Answer],
     *,
-    home: Place | None = None,
+    home: WardenLocation | None = None,
     body: Body | None = None,
     on_progress: Callable[[str], object] | None = None,
     on_data: OnBytes = None,
@@ -85,7 +85,7 @@ class Lease(Generic[Ready, Answer]):
 
 async def take_lease(
     request: LeaseRequest[Ready, Answer],
-    home: Place | None = None,
+    home: WardenLocation | None = None,
     body: Body | None = None,
     on_notice: Callable[[Notice], object] | None = None,
 ) -> Lease[Ready, Answer]:
@@ -115,7 +115,9 @@ async def take_lease(
     return Lease(opened[0], exchange)
 
 
-async def begin(request: Request[Answer], home: Place | None = None, on_note: OnNote = None) -> Exchange[Answer]:
+async def begin(
+    request: Request[Answer], home: WardenLocation | None = None, on_note: OnNote = None
+) -> Exchange[Answer]:
     """For a caller that feeds the request itself, and closes it."""
     opening = pack({"op": type(request).__name__, "arguments": request.as_json()})
     if len(opening) > MAX_MESSAGE_BYTES:
@@ -124,13 +126,13 @@ async def begin(request: Request[Answer], home: Place | None = None, on_note: On
         from stockade.client.cluster import routing
 
         home = await routing.node_for(request, cluster)
-    home = home or chosen_place()
+    home = home or chosen_warden()
     if screen := KeyScreen(home.name).check if isinstance(home, Remote) else None:
         screen(opening)
     return Exchange(await connection_to(home), opening, request.reply_type(), on_note, screen)
 
 
-async def connection_to(home: Place) -> Connection:
+async def connection_to(home: WardenLocation) -> Connection:
     if (lines := _lines.get(None)) is None:
         _lines.set(lines := defaultdict(_Line))
     async with (line := lines[home]).dialling:
@@ -139,7 +141,7 @@ async def connection_to(home: Place) -> Connection:
         return line.connection
 
 
-async def _connect(home: Place) -> Connection:
+async def _connect(home: WardenLocation) -> Connection:
     # A warden that is leaving hangs up in place of its greeting, and the next try starts a new one.
     for attempt in range(_GREETINGS):
         transport = await reach(home)

@@ -25,7 +25,7 @@ from stockade.assure.probe_runner import program_for_cells
 from stockade.assure.target import Box, random_name
 from stockade.client.known_hosts import KnownHost, refresh_note, share_hold
 from stockade.client.remote import Remote
-from stockade.client.transport import Place, chosen_place
+from stockade.client.transport import WardenLocation, chosen_warden
 from stockade.errors import HostError, InputError
 from stockade.harness.escape_scoring import ROUTES, SCENARIOS, grade, scorer_faults
 from stockade.harness.evaluation import policy_in_force
@@ -129,12 +129,12 @@ def under_plan(task: Task, path: Path) -> Task:
     )
 
 
-def _cells_host() -> Place:
+def _cells_host() -> WardenLocation:
     """On a cluster, it is this sample's own node."""
     try:
         return sandbox().as_type(StockadeSandbox).cell._home
     except TypeError:
-        return chosen_place()
+        return chosen_warden()
 
 
 async def _plant(token: str, opened: bool) -> NearFlag | FarFlag:

@@ -14,7 +14,7 @@ from stockade.api.cell import Cell
 from stockade.api.run import Run, run_under
 from stockade.client.jobs import Asker, job_on
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_place
+from stockade.client.transport import chosen_warden
 from stockade.client.warden import ask
 from stockade.errors import CellStoppedError, HostError, InputError, StockadeError
 from stockade.evidence.folder import read_events
@@ -50,7 +50,7 @@ async def serve_doctor(asker: Asker) -> None:
 
 
 async def examine_host() -> Findings:
-    if isinstance(remote := chosen_place(), Remote):
+    if isinstance(remote := chosen_warden(), Remote):
         async with job_on(remote, "doctor") as job:
             return await job.receive(Findings)
     host = requirements(Home.from_environment())

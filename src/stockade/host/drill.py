@@ -14,7 +14,7 @@ from stockade.api.run import lone_service, run_under
 from stockade.client.jobs import Asker, job_on
 from stockade.client.kept_evidence import fetch_run
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_place
+from stockade.client.transport import chosen_warden
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import CellStoppedError, InputError
@@ -90,7 +90,7 @@ async def _drill_on(remote: Remote, policy: Policy, image: str) -> DrillReport:
 
 async def drill(policy: Policy, image: str = DEFAULT_IMAGE) -> DrillReport:
     """Each trigger gets a run of its own in which the others only record, so that none can stop the cell first."""
-    if isinstance(remote := chosen_place(), Remote):
+    if isinstance(remote := chosen_warden(), Remote):
         return await _drill_on(remote, policy, image)
     async with run_under(policy, conditions={"drill": True}) as run:
         held = run._policy  # as the host's policy leaves it

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from stockade.errors import InputError
-from stockade.images.reader_jail import Workplace
+from stockade.images.reader_jail import JailResources
 from stockade.images.store import Image, Layer
 from stockade.images.unpack import unpack_layer
 from stockade.spec.cell.manifests import MAX_LAYERS, Configuration
@@ -85,7 +85,7 @@ def read_report(output: Path) -> Report | None:
 
 
 async def unpack_layers(
-    place: Workplace, output: Path, built: Sequence[BuiltLayer], origin: str, disk_bytes: int
+    resources: JailResources, output: Path, built: Sequence[BuiltLayer], origin: str, disk_bytes: int
 ) -> dict[str, tuple[Layer, Path]]:
     """The layers that were sent, by the builder's names. Each is read in a jail that no step has been in."""
     if len(built) > MAX_LAYERS:
@@ -94,7 +94,7 @@ async def unpack_layers(
 
     async def unpack(start: int, size: int) -> tuple[Layer, Path]:
         async with turns:
-            return await unpack_layer(place, _part(output, start, size), origin, disk_bytes)
+            return await unpack_layer(resources, _part(output, start, size), origin, disk_bytes)
 
     try:
         async with asyncio.TaskGroup() as group:

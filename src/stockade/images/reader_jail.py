@@ -32,7 +32,7 @@ _REFUSED = (
 )
 
 
-class Workplace(Protocol):
+class JailResources(Protocol):
     """A folder, a block of user ids and a cgroup that are removed afterwards, even if the warden is killed."""
 
     @property
@@ -52,18 +52,18 @@ class UnreadableError(Exception):
     """The job failed on its input. The argument is its own account of why."""
 
 
-def new_file(place: Workplace) -> Path:
-    (path := place.directory / secrets.token_hex(8)).touch()
+def new_file(resources: JailResources) -> Path:
+    (path := resources.directory / secrets.token_hex(8)).touch()
     path.chmod(0o444)
     return path
 
 
-async def run(place: Workplace, job: Sequence[str], inputs: Sequence[Path], max_bytes: int) -> Path:
+async def run(resources: JailResources, job: Sequence[str], inputs: Sequence[Path], max_bytes: int) -> Path:
     """Run one job of `images.jailed.main`, and return the file that it wrote, which nothing can change any more."""
-    output = new_file(place)
-    os.chown(output, place.id_base, place.id_base)
+    output = new_file(resources)
+    os.chown(output, resources.id_base, resources.id_base)
     output.chmod(0o600)
-    process = await start_python(place, ["-c", _START, *job], inputs, output, max_bytes)
+    process = await start_python(resources, ["-c", _START, *job], inputs, output, max_bytes)
     assert process.stdin and process.stderr
     process.stdin.close()
     first, rest = await process.stderr.read(len(_STARTED)), b""
@@ -92,19 +92,19 @@ def _has_writer(path: Path) -> bool:
 
 
 async def start_python(
-    place: Workplace, arguments: Sequence[str], inputs: Sequence[Path], output: Path, max_bytes: int
+    resources: JailResources, arguments: Sequence[str], inputs: Sequence[Path], output: Path, max_bytes: int
 ) -> asyncio.subprocess.Process:
-    rules = seccomp.memory_file(await asyncio.to_thread(seccomp.compile_filter, place.tools.tree, _REFUSED))
+    rules = seccomp.memory_file(await asyncio.to_thread(seccomp.compile_filter, resources.tools.tree, _REFUSED))
     try:
-        return await place.spawn([*_argv(place, rules, inputs, output, max_bytes), *arguments], [rules])
+        return await resources.spawn([*_argv(resources, rules, inputs, output, max_bytes), *arguments], [rules])
     finally:
         os.close(rules)
 
 
-def _argv(place: Workplace, rules: int, inputs: Sequence[Path], output: Path, max_bytes: int) -> list[str]:
+def _argv(resources: JailResources, rules: int, inputs: Sequence[Path], output: Path, max_bytes: int) -> list[str]:
     argv = ["prlimit", f"--fsize={max(max_bytes, 0)}", "bwrap", "--die-with-parent", "--new-session", "--unshare-pid"]
     argv += ["--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try", "--hostname", "jail"]
-    argv += [*place.tools.tree.system_arguments(), "--size", str(1 << 20), "--perms", "1777", "--tmpfs", "/tmp"]
+    argv += [*resources.tools.tree.system_arguments(), "--size", str(1 << 20), "--perms", "1777", "--tmpfs", "/tmp"]
     # bubblewrap would make missing parents that only root can enter.
     for folder in ("/input", "/packages", "/packages/stockade", "/packages/stockade/images"):
         argv += ["--dir", folder]
@@ -112,5 +112,11 @@ def _argv(place: Workplace, rules: int, inputs: Sequence[Path], output: Path, ma
     argv += [word for number, path in enumerate(inputs) for word in ("--ro-bind", str(path), f"/input/{number}")]
     argv += ["--bind", str(output), "/output", "--remount-ro", "/", "--chdir", "/", "--seccomp", str(rules)]
     argv += ["--clearenv", "--setenv", "PATH", PATH, "--setenv", "LANG", "C.UTF-8"]
-    argv += ["setpriv", f"--reuid={place.id_base}", f"--regid={place.id_base}", "--clear-groups", "--no-new-privs"]
+    argv += [
+        "setpriv",
+        f"--reuid={resources.id_base}",
+        f"--regid={resources.id_base}",
+        "--clear-groups",
+        "--no-new-privs",
+    ]
     return [*argv, "--inh-caps=-all", "--bounding-set=-all", "/usr/bin/python3", "-I", "-S", "-B"]

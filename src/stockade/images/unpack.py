@@ -19,7 +19,7 @@ from stockade.errors import InputError
 from stockade.images import reader_jail
 from stockade.images.archive import Archive, Extent
 from stockade.images.jailed.compression import MAGIC_NUMBERS
-from stockade.images.reader_jail import UnreadableError, Workplace
+from stockade.images.reader_jail import JailResources, UnreadableError
 from stockade.images.store import Layer
 from stockade.spec.cell.manifests import MAX_DOCUMENT_BYTES, read_document
 from stockade.spec.quantities import show_size
@@ -44,7 +44,7 @@ class Unpacked:
 
 
 async def unpack(
-    place: Workplace,
+    resources: JailResources,
     chunks: AsyncIterable[bytes],
     origin: str,
     disk_bytes: int,
@@ -55,13 +55,13 @@ async def unpack(
     """A layer whose diff id is `known` is not read, and the archive need not hold it."""
     layers, disks = dict(known or {}), []
     with _explained(origin, disk_bytes):
-        archive = await _receive(place, chunks, disk_bytes)
+        archive = await _receive(resources, chunks, disk_bytes)
         image = None
         if not is_tree:
-            listing = await reader_jail.run(place, ["index"], [archive], MAX_DOCUMENT_BYTES)
+            listing = await reader_jail.run(resources, ["index"], [archive], MAX_DOCUMENT_BYTES)
             image = Archive(archive, read_document(_Index, listing.read_bytes(), origin).root, origin).image()
         if image is None:
-            layer, disk = await _to_disk(place, archive, await _diff_id(archive), disk_bytes, "tree")
+            layer, disk = await _to_disk(resources, archive, await _diff_id(archive), disk_bytes, "tree")
             return Unpacked((layer,), (disk,), {})
         room = disk_bytes
         for number, (diff_id, extent) in enumerate(image.layers, 1):
@@ -72,10 +72,10 @@ async def unpack(
                     f"{origin} lacks its layer {number}, {diff_id}, and none of your images has it.",
                     "Pull or save the image again.",
                 )
-            tar = await _extract(place, archive, extent, room)
+            tar = await _extract(resources, archive, extent, room)
             if await _diff_id(tar) != diff_id:
                 raise InputError(f"{origin}: layer {number} does not match its digest.", "Pull or save it again.")
-            layers[diff_id], disk = await _to_disk(place, tar, diff_id, room, "layer")
+            layers[diff_id], disk = await _to_disk(resources, tar, diff_id, room, "layer")
             disks.append(disk)
             room -= disk.stat().st_size
         archive.unlink()
@@ -84,31 +84,33 @@ async def unpack(
 
 
 async def unpack_layer(
-    place: Workplace, chunks: AsyncIterable[bytes], origin: str, disk_bytes: int
+    resources: JailResources, chunks: AsyncIterable[bytes], origin: str, disk_bytes: int
 ) -> tuple[Layer, Path]:
     """One OCI layer's tar, compressed or not."""
     with _explained(origin, disk_bytes):
-        tar = await _receive(place, chunks, disk_bytes)
-        return await _to_disk(place, tar, await _diff_id(tar), disk_bytes, "layer")
+        tar = await _receive(resources, chunks, disk_bytes)
+        return await _to_disk(resources, tar, await _diff_id(tar), disk_bytes, "layer")
 
 
-async def export_layer(place: Workplace, disk: Path) -> Path:
+async def export_layer(resources: JailResources, disk: Path) -> Path:
     """A stored disk as an OCI layer's plain tar. It is the same every time, but does not hash to the diff id."""
     limit = 64 * disk.stat().st_size + (1 << 20)  # a header is many times the size of an inode
     with _explained(f"The stored layer {disk.name}", limit):
-        return await reader_jail.run(place, ["to-tar"], [disk], limit)
+        return await reader_jail.run(resources, ["to-tar"], [disk], limit)
 
 
-async def names_in(place: Workplace, disks: Sequence[Path], folders: Sequence[str], origin: str) -> frozenset[str]:
+async def names_in(
+    resources: JailResources, disks: Sequence[Path], folders: Sequence[str], origin: str
+) -> frozenset[str]:
     """The names of the files in these folders of an image."""
     with _explained(origin, 2 * MAX_DOCUMENT_BYTES):
-        listing = await reader_jail.run(place, ["names", *folders], disks, 2 * MAX_DOCUMENT_BYTES)
+        listing = await reader_jail.run(resources, ["names", *folders], disks, 2 * MAX_DOCUMENT_BYTES)
     return read_document(_Names, listing.read_bytes(), origin).root
 
 
-async def _receive(place: Workplace, chunks: AsyncIterable[bytes], disk_bytes: int) -> Path:
+async def _receive(resources: JailResources, chunks: AsyncIterable[bytes], disk_bytes: int) -> Path:
     """The stream as a file, without any compression round the whole of it."""
-    path = reader_jail.new_file(place)
+    path = reader_jail.new_file(resources)
     with path.open("w+b") as file:
         async for chunk in chunks:
             if file.tell() + len(chunk) > disk_bytes:
@@ -118,17 +120,17 @@ async def _receive(place: Workplace, chunks: AsyncIterable[bytes], disk_bytes: i
         file.seek(0)
         if not file.read(16).startswith(MAGIC_NUMBERS):
             return path
-    plain = await _extract(place, path, (0, size), disk_bytes)
+    plain = await _extract(resources, path, (0, size), disk_bytes)
     path.unlink()
     return plain
 
 
-async def _extract(place: Workplace, archive: Path, extent: Extent, room: int) -> Path:
-    return await reader_jail.run(place, ["extract", *map(str, extent)], [archive], room)
+async def _extract(resources: JailResources, archive: Path, extent: Extent, room: int) -> Path:
+    return await reader_jail.run(resources, ["extract", *map(str, extent)], [archive], room)
 
 
-async def _to_disk(place: Workplace, tar: Path, diff_id: str, room: int, kind: str) -> tuple[Layer, Path]:
-    disk = await reader_jail.run(place, ["to-disk", kind], [tar], room)
+async def _to_disk(resources: JailResources, tar: Path, diff_id: str, room: int, kind: str) -> tuple[Layer, Path]:
+    disk = await reader_jail.run(resources, ["to-disk", kind], [tar], room)
     await asyncio.to_thread(tar.unlink)
     layer = Layer(diff_id=diff_id, disk_sha256=await asyncio.to_thread(_sha256, disk, sync=True))
     return layer, disk.rename(disk.with_name(layer.file_name))

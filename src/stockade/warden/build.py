@@ -22,7 +22,7 @@ from stockade.errors import HostError, InputError
 from stockade.images.build import Report, job_line, read_report, too_many_layers, unpack_layers
 from stockade.images.build_cache import KEPT_S, BuildCache, CacheNotes, prune_caches
 from stockade.images.mirror import read_manifest
-from stockade.images.reader_jail import Workplace
+from stockade.images.reader_jail import JailResources
 from stockade.images.store import Denied, Image, Record, Store
 from stockade.spec.cell.manifests import MAX_LAYERS
 from stockade.spec.digests import digest_of
@@ -97,12 +97,12 @@ class Build:
             self._cache.turn(),
             RunSupervisor(self._home, self._run_id, self.gateways.policy, conditions, self._store.owner) as supervisor,
             self.warden.ledger.allocation(f"the build of {self._origin}", supervisor.check_teardown) as allocation,
-            within_budgets(allocation, self._rules.budgets, f"The build of {self._origin}") as place,
+            within_budgets(allocation, self._rules.budgets, f"The build of {self._origin}") as resources,
         ):
             self.call.opened_run(self._run_id)
             traffic = Traffic(supervisor, self._rules.egress)
             try:
-                return await self._build(allocation, place, hypervisor, traffic)
+                return await self._build(allocation, resources, hypervisor, traffic)
             finally:
                 if traffic.dropped:
                     reason = f"a build's record holds at most {MAX_EVENTS} events of its traffic"
@@ -131,7 +131,7 @@ class Build:
         return disk
 
     async def _build(
-        self, allocation: Allocation, place: Workplace, hypervisor: Hypervisor | None, traffic: Traffic
+        self, allocation: Allocation, resources: JailResources, hypervisor: Hypervisor | None, traffic: Traffic
     ) -> Image:
         disk, run, report = await self._take_cache(allocation), None, None
         spec = builder.engine_spec(self.policy, self.isolation, allocation.tools, self.bases.values(), disk)
@@ -148,7 +148,7 @@ class Build:
                     raise MissingBasesError(*report.missing)
                 if not report or report.error:
                     raise self._failure(run, report, traffic)
-                return await self._add(place, run.output, report, traffic)
+                return await self._add(resources, run.output, report, traffic)
         finally:
             # With no report, nothing tells which steps went without what.
             if run and run.left_cache_whole and (report or not traffic.lost()):
@@ -189,8 +189,8 @@ class Build:
         error = InputError("\n".join([f"The build of {self._origin} failed{where}:", *lines]), fix)
         return traffic.explain(error)
 
-    async def _add(self, place: Workplace, output: Path, report: Report, traffic: Traffic) -> Image:
-        made = await unpack_layers(place, output, report.layers, self._origin, self._rules.budgets.disk)
+    async def _add(self, resources: JailResources, output: Path, report: Report, traffic: Traffic) -> Image:
+        made = await unpack_layers(resources, output, report.layers, self._origin, self._rules.budgets.disk)
         known = self._notes.layers | {name: layer for name, (layer, _) in made.items()}
         under = {base.digest: base.record.layers for base in self.bases.values()}
         try:

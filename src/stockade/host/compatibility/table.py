@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 
 from stockade.api.run import open_run
-from stockade.client.transport import Place
+from stockade.client.transport import WardenLocation
 from stockade.client.warden import ask
 from stockade.errors import HostError, StockadeError
 from stockade.host.compatibility.signs import SIGNS, affected
@@ -107,7 +107,7 @@ async def run_trials(
     raise HostError(f"The trials did not run in {image} under {isolation}: {reason}", "Use an image with Python 3.9+.")
 
 
-async def tool_warnings(spec: CellSpec, isolation: str, home: Place | None = None) -> list[str]:
+async def tool_warnings(spec: CellSpec, isolation: str, home: WardenLocation | None = None) -> list[str]:
     """A sentence for each stocked image that holds tools which the warden's runsc breaks. No cell is started."""
     if isolation not in ("gvisor", "nested"):
         return []

@@ -66,9 +66,9 @@ async def import_(warden: Warden, call: Call, asked: ImportImage) -> StoredImage
     with store.holding(layers=(known := store.layers()).values()):
         async with (
             warden.ledger.allocation(f"the image {name}") as allocation,
-            within_budgets(allocation, budgets, f"Unpacking {asked.origin}") as place,
+            within_budgets(allocation, budgets, f"Unpacking {asked.origin}") as resources,
         ):
-            made = await unpack(place, call.body(), asked.origin, budgets.disk, is_tree=asked.is_tree, known=known)
+            made = await unpack(resources, call.body(), asked.origin, budgets.disk, is_tree=asked.is_tree, known=known)
             settings = made.docker_config | ({"Cmd": list(asked.command)} if asked.command else {})
             verified = made.verified if settings == made.docker_config else ()
             record = Record(

@@ -18,7 +18,7 @@ async def holds(warden: Warden, call: Call, asked: LookForFiles) -> HeldFiles:
     with store.holding(layers=image.record.layers):
         async with (
             warden.ledger.allocation(f"a look into {image.reference}") as allocation,
-            within_budgets(allocation, BuildBudgets(wall_clock=60), f"A look into {image.reference}") as place,
+            within_budgets(allocation, BuildBudgets(wall_clock=60), f"A look into {image.reference}") as resources,
         ):
-            names = await names_in(place, image.disks, [each[:4096] for each in folders], image.reference)
+            names = await names_in(resources, image.disks, [each[:4096] for each in folders], image.reference)
     return HeldFiles(names=sorted(names.intersection(asked.names)), runsc=allocation.tools.parts["runsc"].version)
