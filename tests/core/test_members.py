@@ -58,7 +58,7 @@ async def try_every_request(run, live, ended, captured):
     values = {"run": run, "spec": lone_service(), "command": ["true"], "path": "/tmp/file", "limit": 1, "port": 1}
     values |= {"service": lone_service().services[0].name, "position": "gateway", "questions": ""}
     values |= {"name": f"{captured}.state.json"}
-    values |= {"digests": [], "flag_out": False, "limits": {}, "scores": {}}
+    values |= {"digests": [], "flag_out": False, "limits": {}, "scores": {}, "age_s": 0, "used": {}, "news": []}
     refused = []
     for kind in REQUESTS:
         values["cell"] = ended if kind in (KeepResult, FindKept, OpenKept, RemoveKept) else live
