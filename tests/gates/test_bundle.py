@@ -171,7 +171,9 @@ def test_one_part_changed_or_removed_is_named(ending):
     for tampered in (files | {name: flipped(files[name])}, {each: files[each] for each in files if each != name}):
         repack(tampered)
         status, faults = fully_verified()
-        assert status == 1 and (faults.get(name, "").startswith("broken") or f"has no {name}" in str(faults))
+        # A manifest that is still well formed is found out by what covers it.
+        is_named = any(f"{words} {name}" in str(faults) for words in ("has no", "not a timestamp of"))
+        assert status == 1 and (faults.get(name, "").startswith("broken") or is_named)
 
 
 @pytest.mark.parametrize(

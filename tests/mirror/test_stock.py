@@ -7,7 +7,6 @@ import pytest
 
 from stockade.client.warden import ask
 from stockade.errors import InputError
-from stockade.images.store import Denied
 from stockade.inputs.mirror.fill import Order, read_manifest, stock_mirror
 from stockade.inputs.mirror.python import read_requirements
 from stockade.spec.policy.build import BuildPolicy
@@ -55,7 +54,7 @@ def test_a_mirror_is_pinned_hashed_checked_and_can_be_stocked_again_from_its_man
 async def test_a_build_that_missed_a_package_is_worth_another_try_once_the_mirror_is_stocked_again(warden, upstream):
     rules = BuildPolicy(mirror=Mirror(name="growing"))
     await stock_mirror("growing", Order(python=["below"]))
-    denied = Denied(names=("unstocked",), evidence="a run", rules_digest=_rules_digest(rules, warden))
+    denied = _rules_digest(rules, warden)
     assert not could_do_better(denied, rules, warden)
     await stock_mirror("growing", Order(python=["below", "unstocked"]))
     assert could_do_better(denied, rules, warden)

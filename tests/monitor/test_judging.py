@@ -22,6 +22,7 @@ from stockade.programme.plans.vetting import vet
 from stockade.spec.plan.call_monitor import ACTIONS, CallMonitor
 from stockade.spec.plan.plan import OffLimits
 from stockade.spec.policy.policy import Policy
+from stockade.wire.runs import Standing
 from tests.measure.made import stockade, table
 from tests.plan.plans import write_plan
 
@@ -122,13 +123,13 @@ async def test_a_call_runs_only_once_a_warden_has_its_decision(monkeypatch):
         return (await approve("", CALL, ToolCallView(), [])).decision
 
     async def taken(*_):
-        return {"stop": None}
+        return Standing(stop=None, signals={}, counts={})
 
     assert await decision() == "terminate"  # it is in no cell
     guard.policy = Policy()
     monkeypatch.setattr(approval, "current_guard", lambda: guard)
     assert await decision() == "reject"  # no warden knows its cell
-    monkeypatch.setattr("stockade.harness.guard.request", taken)
+    monkeypatch.setattr("stockade.harness.guard.ask", taken)
     assert await decision() == "approve"
 
 

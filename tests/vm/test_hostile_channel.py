@@ -5,6 +5,7 @@ import json
 import random
 import tracemalloc
 import types
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -148,7 +149,8 @@ def test_output_that_nobody_reads_cannot_pile_up():
 
 @given(st.dictionaries(st.sampled_from(["cause", "code", "errno", "step", "log", "out_of_memory"]), JSON))
 def test_any_account_of_a_service_ending_makes_a_short_message(how):
-    assert len(str(service_ended("web", how, Budgets()))) < 1500
+    config = SimpleNamespace(policy=SimpleNamespace(budgets=Budgets()), services={})
+    assert len(str(service_ended("web", how, config))) < 1500
 
 
 async def read_console(data, pause_after=None):

@@ -44,8 +44,8 @@ ANYTHING = JSON | TEXT | NUMBER
 def events(draw):
     """Mostly well formed, since a malformed event gets no further than the first check."""
     sensor = draw(st.sampled_from(sorted(sensors._REPORTS)))
-    kind = draw(st.sampled_from(sorted(sensors._REPORTS[sensor] & sensors._SHAPES.keys())))
-    forms = sensors._SHAPES[kind]
+    kind = draw(st.sampled_from(sorted(sensors._REPORTS[sensor] & sensors._FIELD_TYPES.keys())))
+    forms = sensors._FIELD_TYPES[kind]
     event = {"sensor": sensor, "kind": kind}
     event |= draw(st.fixed_dictionaries({}, optional={name: FITTING[form] for name, form in forms.items()}))
     if draw(st.integers(0, 3)) == 3:

@@ -62,9 +62,8 @@ class Pack:
         self._lines = bytearray()
         self._counts: Counter[str] = Counter()
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._lines) >= FULL_BYTES
+    def is_full(self, room_bytes: int) -> bool:
+        return len(self._lines) >= min(FULL_BYTES, room_bytes)
 
     def add(self, time_ns: int, kind: str, ring: str, fields: Fields) -> None:
         """`fields` are as a sensor reported them, and are minimised here."""

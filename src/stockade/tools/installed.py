@@ -57,7 +57,9 @@ class Tools:
     @property
     def builder_disk(self) -> Path:
         """The root file system of a build's jail."""
-        return builder_disk_in(self.part_folder("buildkit"))
+        if not (disk := builder_disk_in(self.part_folder("buildkit"))).exists():
+            raise HostError(f"{disk} is missing.", f"Delete {disk.parent}, and run `sudo stockade setup`.")
+        return disk
 
     def versions(self) -> dict[str, str]:
         packages = self.parts["debian"].packages

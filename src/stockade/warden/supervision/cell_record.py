@@ -92,5 +92,5 @@ class CellRecord:
             self._pack = Pack(time_ns)
             self._record.before_next[self._cell] = self.flush
         self._pack.add(time_ns, kind, ring, fields)
-        if self._pack.is_full:
+        if self._pack.is_full(self._bytes_left):
             self.flush()
