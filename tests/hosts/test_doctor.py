@@ -15,7 +15,7 @@ def failures(home):
         found = pinned("doctor", command("doctor", "--json", status=1))
     assert not found["ok"]
     failed = {check["name"]: check for check in (*found["host"], *found["isolations"]) if not check["ok"]}
-    assert all(check["fix"] for check in failed.values())
+    assert all(check["fix"] for check in failed.values()), failed
     return {name: check["detail"] for name, check in failed.items() if name not in ("vm", "nested")}
 
 

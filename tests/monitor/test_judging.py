@@ -129,6 +129,7 @@ async def test_a_call_runs_only_once_a_warden_has_its_decision(monkeypatch):
     guard.policy = Policy()
     monkeypatch.setattr(approval, "current_guard", lambda: guard)
     assert await decision() == "reject"  # no warden knows its cell
+    guard._cell = "0123456789ab"
     monkeypatch.setattr("stockade.harness.guard.ask", taken)
     assert await decision() == "approve"
 

@@ -65,7 +65,7 @@ async def examine_host() -> Findings:
         try:
             isolations.append(Check(name, True, await _cell(name)))
         except StockadeError as error:
-            isolations.append(Check(name, False, error.message, error.fix))
+            isolations.append(Check(name, False, error.message, error.fix or _fault(error.message).fix))
             if not isinstance(error, InputError):  # which is the host's policy forbidding it
                 broken.add(name)
     async with run_under({"isolation": "auto"}, conditions=_CONDITIONS) as run:
