@@ -28,5 +28,7 @@ def _ruleset(ports: list[Message]) -> str:
         for family in ("ip", "ip6")
         for action in (f"{family} saddr {port[family]}", f"{family} saddr set {port[family]}")
     ]
+    # No port of a cell's has such a name. Those of a Docker that root runs in a microVM's guest do.
+    rules.append('iifname "veth*" accept')
     chain = ["type filter hook input priority filter; policy drop;", *rules, "ether type arp accept"]
     return "\n".join(["table bridge stockade {", "chain to_router {", *chain, "}", "}", ""])
