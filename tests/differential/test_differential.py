@@ -107,8 +107,7 @@ async def docker(home):
 @pytest.mark.slow
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize("isolation", ["container", "gvisor", *MICROVMS])
-async def test_each_isolation_differs_from_docker_only_as_the_manual_says(docker, isolation, tmp_path, request):
-    request.getfixturevalue("guest" if isolation in MICROVMS else "home")
+async def test_each_isolation_differs_from_docker_only_as_the_manual_says(guest, docker, isolation, tmp_path):
     first = 1000 * int(os.environ.get("STOCKADE_TEST_SEED", "0"))
     seeds = range(first, first + (60 if isolation in MICROVMS else 600))
     assert await unexplained(docker, isolation, tmp_path, seeds) == []

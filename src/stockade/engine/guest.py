@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import mmap
 import os
+import resource
 import socket
 import struct
 import threading
@@ -39,6 +40,8 @@ def boot() -> None:
         os.makedirs(target, exist_ok=True)
         linux.mount(kind, target, kind, 0, options)
     linux.mount("/dev/vdb", "/usr/lib/modules", "erofs", linux.MS_RDONLY)
+    # The kernel starts its first process with a ceiling of 4,096 open files, and no service could go above that.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1 << 20))
     os.symlink("/proc/self/fd", "/dev/fd")
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         os.symlink(f"fd/{number}", f"/dev/{name}")
