@@ -9,7 +9,6 @@ from typing import Annotated
 
 import anyio
 import typer
-import yaml
 
 from stockade.cli._output import BAD_INPUT, JsonFlag, PolicyFlag, complain, print_json
 from stockade.client.warden import ask, ask_now
@@ -21,6 +20,7 @@ from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.document import parse
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.quantities import show_size
+from stockade.spec.task_arguments import task_argument
 from stockade.spec.text import printable
 from stockade.wire.images import AliasImage, ListImages, PruneImages, RemoveImage, ResolveImage, StoredImage
 
@@ -112,7 +112,7 @@ def stock(
     from stockade.programme.plans.images import stock_images
 
     with contextlib.redirect_stdout(sys.stderr):  # a task may print as it loads
-        done = stock_images(target, dict(map(_task_argument, task_arg or [])), policy)
+        done = stock_images(target, dict(map(task_argument, task_arg or [])), policy)
     if as_json:
         failures = [{"problem": problem, "samples": samples} for problem, samples in done.failures.items()]
         print_json({"images": dict(sorted(done.images.items())), "failures": failures})
@@ -124,16 +124,6 @@ def stock(
             complain(f"For {', '.join(samples[:5])}{more}: {problem}" if samples else problem)
     if done.failures:
         raise typer.Exit(BAD_INPUT)
-
-
-def _task_argument(pair: str) -> tuple[str, object]:
-    """As Inspect reads `-T`: the value is YAML, and text with commas is a list."""
-    name, equals, text = pair.partition("=")
-    with contextlib.suppress(yaml.YAMLError):
-        if equals:
-            value = yaml.safe_load(text)
-            return name.replace("-", "_"), value.split(",") if isinstance(value, str) and "," in value else value
-    raise InputError(f"-T {pair} could not be read.", "Write -T NAME=VALUE.")
 
 
 @command.command()

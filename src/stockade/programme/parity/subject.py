@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from inspect_ai import Task, task_with
 from inspect_ai.solver import SolverSpec
 
@@ -22,6 +21,7 @@ from stockade.programme.plans.vetting import load_task
 from stockade.spec.plan.loading import adopt_plan, load_policy
 from stockade.spec.plan.scope import PolicyScope, policy_scope, scope_of
 from stockade.spec.policy.policy import Policy
+from stockade.spec.task_arguments import task_argument
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def from_plan(path: Path) -> Subject:
 
 
 def from_flags(name: str, pairs: Sequence[str], solver: str | None, policy_file: Path | None) -> Subject:
-    arguments = dict(map(_argument, pairs))
+    arguments = dict(map(task_argument, pairs))
 
     def load() -> Task:
         try:
@@ -77,13 +77,3 @@ def from_flags(name: str, pairs: Sequence[str], solver: str | None, policy_file:
     policy = load_policy(policy_file)
     refresh_note()
     return Subject(load, policy, policy_scope(policy), None)
-
-
-def _argument(pair: str) -> tuple[str, Any]:
-    name, equals, text = pair.partition("=")
-    with contextlib.suppress(yaml.YAMLError):
-        if equals:
-            value = yaml.safe_load(text)
-            # As `inspect eval` reads it.
-            return name.replace("-", "_"), value.split(",") if isinstance(value, str) and "," in value else value
-    raise InputError(f"-T {pair}: not a name with a value.", "Write -T NAME=VALUE, with the value in YAML.")
