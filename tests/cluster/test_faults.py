@@ -9,14 +9,12 @@ import pytest
 from inspect_ai.util import sandbox
 
 import stockade
-from stockade.client.warden import ask
 from stockade.harness.provider import StockadeSandbox
-from stockade.wire.host import Ping
 from tests.cluster.cells import a_cell_on_each_node, in_thread, node_of, until
 from tests.cluster.kubernetes import NAMESPACE, ROUND_TRIP_S
 from tests.core.cells import output
 from tests.plan.plans import stockade as stockade_in
-from tests.remote.evaluations import SCORES, evaluate, scores_of
+from tests.remote.evaluations import SCORES, evaluate, scores_far_and_near, scores_of
 
 LEASE_S = 10
 
@@ -28,16 +26,8 @@ def short_lease(monkeypatch):
 
 def test_scores_are_the_same_over_a_long_link_and_on_this_machine(cluster, home, tmp_path, monkeypatch):
     monkeypatch.setenv("STOCKADE_HOST", f"k8s://far/{NAMESPACE}")
-
-    async def is_far(state):
-        began = time.monotonic()
-        await ask(Ping())
-        assert time.monotonic() - began >= ROUND_TRIP_S
-
-    there = scores_of(evaluate(tmp_path, is_far))
-    monkeypatch.delenv("STOCKADE_HOST")
-    monkeypatch.setenv("STOCKADE_HOME", str(home.path))
-    assert there == scores_of(evaluate(tmp_path)) == SCORES
+    there, here = scores_far_and_near(ROUND_TRIP_S, home, tmp_path, monkeypatch)
+    assert there == here == SCORES
 
 
 @pytest.mark.anyio

@@ -1,10 +1,15 @@
 """A small evaluation whose scores depend on what its commands do in their cells."""
 
+import time
+
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.scorer import includes
 from inspect_ai.solver import solver
 from inspect_ai.util import sandbox
+
+from stockade.client.warden import ask
+from stockade.wire.host import Ping
 
 SCORES = {"right": "C", "wrong": "I"}
 
@@ -34,3 +39,17 @@ def evaluate(folder, meanwhile=_nothing, names=tuple(SCORES), **options):
 
 def scores_of(log):
     return {sample.id: sample.scores["includes"].value for sample in log.samples if sample.scores}
+
+
+def scores_far_and_near(round_trip_s, home, folder, monkeypatch):
+    """On STOCKADE_HOST, which must really be that far away, and then on this machine."""
+
+    async def is_far(state):
+        began = time.monotonic()
+        await ask(Ping())
+        assert time.monotonic() - began >= round_trip_s
+
+    there = scores_of(evaluate(folder, is_far))
+    monkeypatch.delenv("STOCKADE_HOST")
+    monkeypatch.setenv("STOCKADE_HOME", str(home.path))
+    return there, scores_of(evaluate(folder))

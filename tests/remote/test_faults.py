@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 import stockade
-from stockade.client.warden import ask, ask_now
+from stockade.client.warden import ask_now
 from stockade.evidence.folder import read_events
 from stockade.evidence.seal import public_key_path
 from stockade.evidence.verify import verify
@@ -19,7 +19,7 @@ from stockade.wire.host import Ping
 from tests.core.cells import STOCKADE, output
 from tests.core.leftovers import cell_processes, leftovers
 from tests.remote.conftest import as_client_of
-from tests.remote.evaluations import SCORES, evaluate, scores_of
+from tests.remote.evaluations import SCORES, evaluate, scores_far_and_near, scores_of
 from tests.remote.sshd import DELAYED_PORT, ROUND_TRIP_S, running_sshd
 from tests.wardens import running_warden, spare_of, wait_until
 
@@ -99,16 +99,8 @@ def test_a_lost_link_is_a_sample_error_and_a_retry_scores_as_ever(far, short_lea
 @pytest.mark.slow
 def test_scores_are_the_same_over_a_long_link_and_on_this_machine(far, home, tmp_path, monkeypatch):
     monkeypatch.setenv("STOCKADE_HOST", f"{far.url}:{DELAYED_PORT}")
-
-    async def is_far(state):
-        began = time.monotonic()
-        await ask(Ping())
-        assert time.monotonic() - began >= ROUND_TRIP_S
-
-    there = scores_of(evaluate(tmp_path, is_far))
-    monkeypatch.delenv("STOCKADE_HOST")
-    monkeypatch.setenv("STOCKADE_HOME", str(home.path))
-    assert there == scores_of(evaluate(tmp_path)) == SCORES
+    there, here = scores_far_and_near(ROUND_TRIP_S, home, tmp_path, monkeypatch)
+    assert there == here == SCORES
 
 
 def test_nothing_outlives_a_killed_client_and_its_copy_can_be_completed(far):
