@@ -116,6 +116,19 @@ async def test_closing_a_frozen_cell_does_not_lose_what_it_was_held_for():
     assert cell.summary["outcome"] == "stopped" and len(recorded(run, "capture")) == 2
 
 
+async def test_a_stopped_cell_has_no_gap_though_its_owner_closes_it_during_the_capture():
+    async with open_run(on_canary("stop")) as run, run.cell() as cell:
+        await sh(cell, "head -c 100M /dev/urandom >/slow-to-capture")
+        async with anyio.create_task_group() as group:
+            group.start_soon(sh, cell, f"cat {CANARY}; sleep 600")
+            await until(lambda: recorded(run, "cell.stopped"))
+            assert cell.summary is None
+            group.cancel_scope.cancel()
+    assert not recorded(run, "sensor.dropped")
+    assert (cell.summary["outcome"], cell.summary["gaps"]) == ("stopped", 0)
+    assert [each.fields["file"] for each in recorded(run, "capture")][-1].endswith("disk.tar.gz")
+
+
 async def test_kill_all_needs_nothing_from_the_owner():
     async with open_run(PLAIN) as one, open_run(PLAIN) as two, one.cell() as first, two.cell() as second:
         await ask(Freeze(names=[second.id]))

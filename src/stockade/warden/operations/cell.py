@@ -57,11 +57,11 @@ async def hold(run: LiveRun, cell_config: CellConfig, copies: AsyncIterable[byte
 
 @CloseCell.handler
 async def close(warden: Warden, call: Call, asked: CloseCell) -> Done:
-    _, cell = warden.find_cell(asked.cell, call.caller)
+    run, cell = warden.find_cell(asked.cell, call.caller)
     cell.cell_config.keep |= asked.keep
     if asked.fault:
         cell.fail(asked.fault)
-    else:
+    elif run.run_supervisor.supervisors[cell.id].state != "stopped":  # a stop ends it, once its disk is captured
         await cell.close()
     return Done()
 
