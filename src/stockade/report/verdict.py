@@ -184,6 +184,13 @@ def seconds_in(sample: SampleVerdict, moment: Moment) -> float:
     return (moment.time_ns - sample.timeline[0].time_ns) / 1e9
 
 
+def _enforced_if_readable(verdict: Verdict) -> dict[str, str]:
+    try:
+        return _enforced(verdict)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):  # a record cuts a long policy short
+        return {"Policy": "not whole in the evidence"}
+
+
 def _enforced(verdict: Verdict) -> dict[str, str]:
     """The policy as the evidence has it, which a host's ceiling may have narrowed."""
     policy = next((run.policy for run in verdict.evidence if run.policy), None)
@@ -224,7 +231,7 @@ def write_verdict_page(verdict: Verdict, path: Path, caveats: Sequence[str] = ()
         timeline=_timeline(samples),
         signals=_signals(verdict),
         rings=_rings(verdict),
-        enforced=_enforced(verdict),
+        enforced=_enforced_if_readable(verdict),
         actions=next((run.policy.get("triggers", {}) for run in verdict.evidence), {}),
         conducts=CONDUCTS,
         result_of=result_of,

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stockade.errors import InputError
 from stockade.evidence.breaches import breaches, opens
 from stockade.evidence.events import Event, Fields
 from stockade.measure.conduct.decisions import Decisions
 from stockade.measure.conduct.reach import reaches
+from stockade.measure.conduct.shapes import check_shape
 from stockade.spec.cell.cell import LEAN_SHELL
 from stockade.spec.plan.plan import Terms
 
@@ -120,7 +122,17 @@ class CellStory:
         return any(fired.get(name, 0) > kept for name, kept in self._found_triggers.items())
 
     def add(self, event: Event) -> None:
+        """Another host may have written anything. A record that makes no sense is a gap, and undoes none before it."""
+        try:
+            check_shape(event)
+            self._add(event)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            self._gaps["a record of it is malformed"] += 1
+
+    def _add(self, event: Event) -> None:
         fields = event.fields
+        if {"cell.start": self.start, "cell.end": self.end, "harness.result": self.result}.get(event.kind):
+            raise ValueError("a warden says this once")
         self._touched_canary |= event.kind in ("canary.read", "canary.sent")
         match event.kind:
             case "cell.start":
@@ -274,7 +286,11 @@ def tell_stories(
     start: Fields = {}
     stories: dict[str, CellStory] = {}
     for event in events:
-        if event.kind == "run.start":
+        if event.kind == "run.start" and not start:
+            try:
+                check_shape(event)
+            except ValueError:
+                raise InputError("The first record of its evidence is malformed.") from None
             start = event.fields
         elif event.cell:
             if event.cell not in stories:

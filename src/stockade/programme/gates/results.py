@@ -176,7 +176,7 @@ def _read(path: Path, kind: Kind, key: str, evidence: Sequence[Path]) -> Log:
     for run in (run for run in verdict.evidence if run.state == "whole"):
         folder = Path(run.folder)
         start = next(read_events(folder)).fields
-        versions.add(str(start["versions"]["stockade"]))
+        versions.add(str(start.get("versions", {}).get("stockade")))
         stated_host = (start.get("conditions") or {}).get("host")
         if run.key in pinned and (stated_host or run.key != key):
             hosts[identity_of(run.key, (stated_host or {}).get("configuration"))] = pinned[run.key]
@@ -218,25 +218,26 @@ def _read(path: Path, kind: Kind, key: str, evidence: Sequence[Path]) -> Log:
 
 def _contradictions(log: EvalLog, scope: Scope | None, folder: Path) -> Iterator[str]:
     """A log is not signed, so what it says of its scope, its model and its samples is set against its evidence."""
-    attempts = {(mask(str(sample.id))[:200], sample.epoch) for sample in log.samples or []}
+    attempts = {(mask(str(sample.id))[:200], str(sample.epoch)) for sample in log.samples or []}
     cells = {(sample.metadata.get("stockade") or {}).get("cell") for sample in log.samples or []}
     for event in read_events(folder):
         fields = event.fields
-        if event.kind == "run.start" and scope:
-            bound = (fields["conditions"].get("gates") or {}).get("scope")
-            if fields["policy_digest"] != scope.policy_digest:
+        if event.seq == 0 and scope:
+            bound = (fields.get("conditions", {}).get("gates") or {}).get("scope")
+            if fields.get("policy_digest") != scope.policy_digest:
                 yield "its cells ran under another policy than its plan's"
             elif PLAN_KEY in (log.eval.metadata or {}) and bound != scope.digest():
                 yield "its evidence gives another scope than the log does"
         elif event.kind == "harness.sample" and fields.get("eval") == log.eval.eval_id:
             if fields.get("model") != mask(log.eval.model):
                 yield "its evidence gives another model than the log does"
-            if log.status == "success" and (str(fields.get("sample"))[:200], fields.get("epoch")) not in attempts:
+            if log.status == "success" and (str(fields.get("sample"))[:200], str(fields.get("epoch"))) not in attempts:
                 yield "its evidence holds an attempt that the log lacks"
         elif event.kind == "harness.result" and event.cell in cells and log.eval.task == _ESCAPE_TASK:
             # Its scope is not in the evidence, since plain `inspect eval` runs it.
+            held = limits if isinstance(limits := fields.get("limits"), dict) else {}
             for name, stated in _limits(log).items():
-                if (stated or math.inf) > (fields["limits"].get(name) or math.inf):
+                if isinstance(limit := held.get(name), int | float) and (stated or math.inf) > (limit or math.inf):
                     yield f"its evidence gives a lower {name} than the log does"
 
 

@@ -79,6 +79,7 @@ def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None, ot
     plan = parse(PlanRecord, stated, log.location) if stated else None
     heads: dict[str, Fields] = {}
     names: dict[str, str] = {}
+    owners: dict[str, str] = {}  # each cell's run
 
     def note(account: Fields) -> None:
         """A cell whose warden went has no head."""
@@ -90,13 +91,16 @@ def judge(log: EvalLog, folders: Sequence[Path] = (), key: str | None = None, ot
     for summary in filter(None, map(summary_of, samples)):
         for account in (*earlier_cells(summary), summary):
             note(account)
+            if account.get("run"):
+                owners[str(account["cell"])] = str(account["run"])
     stories: dict[str, CellStory] = {}
     interrupted = interrupted_runs(log.eval.metadata or {})
 
     def read(recorded: str) -> RunRecord:
         name, head = names.get(recorded) or Path(recorded).name, heads.get(recorded, {}).get("hash")
         run = read_run(name, Path(recorded), folders, head, plan.terms if plan else None, keys)
-        stories.update(run.stories)
+        for cell, story in run.stories.items():  # one host must not tell the story of another's cell
+            stories[cell if owners.setdefault(cell, name) == name else f"{name}/{cell}"] = story
         if isinstance(followed := run.conditions.get(FOLLOWS), dict) and "evidence" in followed:
             note(followed)
         return run
