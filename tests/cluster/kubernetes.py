@@ -109,7 +109,9 @@ class Node:
         inner.start("containerd", "--config", self.folder / "containerd.toml", join=join)
         load = ["ctr", "--connect-timeout=120s", "-n", "k8s.io", "images", "import", "-"]
         wait_until(Path(f"/proc/{inner.pid}/root/run/containerd/containerd.sock").exists, _PATIENCE_S, "containerd")
-        inner.run(*load, input=programs.images(), stdout=subprocess.DEVNULL)
+        built = self.cluster.image
+        for image in (programs.pause_image(), built.read_bytes() if built else programs.lent_image()):
+            inner.run(*load, input=image, stdout=subprocess.DEVNULL)
         files = f"--config={self.folder}/kubelet.json", f"--kubeconfig={self.folder}/kubeconfig"
         inner.start("kubelet", *files, f"--node-ip={address}", "--node-labels=stockade/cells=true", join=join)
 
@@ -143,17 +145,21 @@ class Node:
         files = [str(path) for folder in (self.home.cells, self.home.ledger) for path in folder.glob("*")]
         return [*files, *self.processes("stockade-*/").values()]
 
-    def write_files(self, images_from: Home):
+    def lend_home(self, images_from: Home):
         lend_tools(self.home)
         for kept in filter(Path.exists, (images_from.images, images_from.path / "programs")):
             shutil.copytree(kept, self.home.path / kept.name, copy_function=os.link, symlinks=True)
-        (self.folder / "cni").mkdir()
+
+    def write_files(self):
+        for name in ("cni", "lib"):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
         addresses = {"type": "host-local", "subnet": f"10.89.{self.number}.0/24", "dataDir": "/run/cni"}
         network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "bridge", "ipam": addresses}]}
         spec = json.loads(subprocess.check_output([DEBIAN / "usr/bin/ctr", "oci", "spec"]))
         spec["mounts"] = [each for each in spec["mounts"] if each["destination"] != "/run"]
         spec["mounts"] += [
-            {"destination": path, "source": path, "type": "bind", "options": ["bind", "ro"]} for path in programs.LENT
+            {"destination": path, "source": path, "type": "bind", "options": ["bind", "ro"]}
+            for path in (() if self.cluster.image else programs.LENT)
         ]
         del spec["process"]["rlimits"]
         pem, memory = str(self.cluster.folder / "cluster.pem"), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
@@ -206,8 +212,8 @@ class Cluster:
 
     url = f"k8s://test/{NAMESPACE}"
 
-    def __init__(self, folder: Path, names):
-        self.folder = folder
+    def __init__(self, folder: Path, names, image: Path | None):
+        self.folder, self.image = folder, image
         self.nodes = {name: Node(self, name, number) for number, name in enumerate(names, 1)}
         groups = {"admin": "system:masters", "test": "users", "operator": "operators"}
         groups |= {f"system:node:{name}": "system:nodes" for name in names}
@@ -295,7 +301,7 @@ class Cluster:
         outer.start("kube-controller-manager", *common, *own, join=join)
 
     def install_chart(self):
-        values = {"image": IMAGE, "imagePullPolicy": "Never", "setup": False}
+        values = {"image": IMAGE, "imagePullPolicy": "Never", "setup": bool(self.image)}
         values |= {name: [{"kind": "Group", "name": name}] for name in ("users", "operators")}
         helm = ["helm", "install", "stockade", CHART, "--values=-", f"--kubeconfig={self.folder}/admin"]
         self.namespaces.run(*helm, input=json.dumps(values), text=True, stdout=subprocess.DEVNULL)
@@ -323,11 +329,12 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def control_plane(names=(), controllers="*"):
+def control_plane(names=(), controllers="*", image: Path | None = None):
+    """With an `image` from deploy/Dockerfile, the chart sets each node up, and nothing is lent to it."""
     programs.fetch()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stockade-cluster-", dir="/var/tmp")))
-        cluster = Cluster(folder, names)
+        cluster = Cluster(folder, names, image)
         cluster.start_control_plane(stack, controllers)
         cluster.install_chart()
         yield cluster
@@ -338,7 +345,8 @@ def running_cluster(images_from: Home):
     """Each node's warden starts with the images of that home."""
     with control_plane(NODES) as cluster:
         for node in cluster.nodes.values():
-            node.write_files(images_from)
+            node.lend_home(images_from)
+            node.write_files()
             node.start()
         cluster.wait_for_wardens()
         yield cluster

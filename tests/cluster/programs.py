@@ -19,7 +19,7 @@ PREFIX = Path("/var/tmp/stockade-tests-kubernetes")
 DEBIAN = PREFIX / "debian"
 PATH = f"{PREFIX}/bin:{DEBIAN}/usr/bin:{DEBIAN}/usr/sbin:/usr/sbin:/usr/bin"
 IMAGE, PAUSE_IMAGE = "stockade.test/stockade:test", "stockade.test/pause:test"
-# No registry has a base for deploy/Dockerfile here, so every container is lent this machine's Python and this checkout.
+# Building deploy/Dockerfile takes minutes, so as a rule a container is lent this machine's Python and this checkout.
 LENT = ("/usr", sys.prefix, str(Path(stockade.__file__).parents[1]), str(TOOLS_HOME.tools))
 _PACKAGES = ("kubernetes-server", "kubernetes-node", "kubernetes-client", "kubernetes-helm", "etcd")
 _PAUSE = """
@@ -58,8 +58,7 @@ def fetch():
         os.rename(f"{folder}/tree", DEBIAN)
 
 
-def images() -> bytes:
-    """As `docker save` writes them."""
+def lent_image() -> bytes:
     files = {name: f"usr/{name}" for name in ("bin", "sbin", "lib", "lib64")} | {
         "opt/stockade/bin/stockade": f'#!/bin/sh\nexec {sys.executable} -P -m stockade "$@"\n'.encode(),
         "etc/passwd": b"root:x:0:0::/root:/bin/sh\nstockade:x:61700:61700::/:/bin/sh\n",
@@ -68,19 +67,26 @@ def images() -> bytes:
         "var/tmp": None,
         "root": None,
     }
-    made = {
-        IMAGE: (files, {"Env": ["PATH=/opt/stockade/bin:/usr/sbin:/usr/bin"]}),
-        PAUSE_IMAGE: ({"pause": (DEBIAN / "pause").read_bytes()}, {"Entrypoint": ["/pause"]}),
-    }
-    saved, manifest = {}, []
-    for number, (name, (content, settings)) in enumerate(made.items()):
-        layer = saved[f"{number}.tar"] = _tar(content)
-        layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}
-        architecture = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
-        about = {"architecture": architecture, "os": "linux", "config": settings, "rootfs": layers}
-        saved[f"{number}.json"] = json.dumps(about).encode()
-        manifest.append({"Config": f"{number}.json", "RepoTags": [name], "Layers": [f"{number}.tar"]})
-    return _tar(saved | {"manifest.json": json.dumps(manifest).encode()})
+    return _saved(IMAGE, files, {"Env": ["PATH=/opt/stockade/bin:/usr/sbin:/usr/bin"]})
+
+
+def pause_image() -> bytes:
+    return _saved(PAUSE_IMAGE, {"pause": (DEBIAN / "pause").read_bytes()}, {"Entrypoint": ["/pause"]})
+
+
+def _saved(name, files, settings) -> bytes:
+    """As `docker save` writes it."""
+    digest = f"sha256:{hashlib.sha256(layer := _tar(files)).hexdigest()}"
+    return _tar({"layer.tar": layer} | described(name, settings, {"layer.tar": digest}))
+
+
+def described(name, settings, digests) -> dict[str, bytes]:
+    """The files of a saved image other than its layers, whose `digests` are by their file names."""
+    architecture = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+    layers = {"type": "layers", "diff_ids": list(digests.values())}
+    about = {"architecture": architecture, "os": "linux", "config": settings, "rootfs": layers}
+    manifest = [{"Config": "about.json", "RepoTags": [name], "Layers": list(digests)}]
+    return {"about.json": json.dumps(about).encode(), "manifest.json": json.dumps(manifest).encode()}
 
 
 def _tar(files) -> bytes:
