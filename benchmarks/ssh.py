@@ -8,6 +8,8 @@ A link's round trip is the time of the warden's emptiest request over it. Exits 
 """
 
 import argparse
+import contextlib
+import itertools
 import os
 import statistics
 import sys
@@ -20,24 +22,34 @@ import anyio
 from cells import COMPOSE, LIFE, evaluate, give_docker_the_image, timed
 from cells_task import CALLS
 
+import stockade
 from stockade.client.warden import ask
 from stockade.spec.home import Home
 from stockade.wire.host import Ping
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.remote.sshd import DELAYED_PORT, running_sshd
+from tests.remote.sshd import DELAYED_PORT, ROUND_TRIP_S, running_sshd
 
-COMMAND, ROUND_TRIP = "A command", "The link's round trip"
+COMMAND, PAUSED, EMPTY = "A command", "A command after a pause", "The emptiest request"
 DOCKER, LOCAL, NEAR, FAR = "Docker", "Local", "SSH", "SSH, 50 ms away"
-FASTER_THAN_DOCKER = 3
+FASTER_THAN_DOCKER, TURNS = 3, 80
 
 
-async def ping(times):
-    await ask(Ping())
-    for _ in range(20):
-        await anyio.sleep(0.02)  # as between an agent's commands, every process on the way has gone to sleep
-        with timed(times):
-            await ask(Ping())
+async def in_turn(variables, times):
+    """A cell in each place, which take turns. The long link gives every process a pause, so each call gets one."""
+    async with contextlib.AsyncExitStack() as stack:
+        cells = {}
+        for place in (LOCAL, NEAR, FAR):
+            with mock.patch.dict(os.environ, variables[place]):
+                run = await stack.enter_async_context(stockade.open_run({"isolation": "gvisor"}))
+                cells[place] = await stack.enter_async_context(run.cell())
+        for _, (place, cell) in itertools.product(range(TURNS), cells.items()):
+            await anyio.sleep(ROUND_TRIP_S)
+            with timed(times[place]["gvisor", PAUSED]):
+                await cell.exec(["true"])
+            await anyio.sleep(ROUND_TRIP_S)
+            with timed(times[place]["gvisor", EMPTY]):
+                await ask(Ping(), home=cell._home)
 
 
 def measure(folder, options):
@@ -49,8 +61,8 @@ def measure(folder, options):
             for place, taken in times.items():
                 with mock.patch.dict(os.environ, variables[place]):
                     evaluate("docker" if place == DOCKER else "gvisor", folder, options, taken)
-                    if place in (NEAR, FAR):
-                        anyio.run(ping, taken["gvisor", ROUND_TRIP])
+        with mock.patch.dict(os.environ, XDG_STATE_HOME=near["XDG_STATE_HOME"]):
+            anyio.run(in_turn, variables, times)
     return {
         (place, call): 1000 * statistics.median(each)
         for place, taken in times.items()
@@ -70,15 +82,15 @@ def main():
         ms = measure(Path(folder), options)
     places = (DOCKER, LOCAL, NEAR, FAR)
     print("| Median | " + " | ".join(places) + " |\n" + "|---" * (1 + len(places)) + "|")
-    for call in (ROUND_TRIP, *CALLS, LIFE):
+    for call in (*CALLS, LIFE, PAUSED, EMPTY):
         row = [f"{ms[place, call]:,.1f} ms" if (place, call) in ms else "" for place in places]
         print(f"| {call} | " + " | ".join(row) + " |")
     faster = ms[DOCKER, COMMAND] / ms[NEAR, COMMAND]
     # Counted on the long link, where a second trip could not hide in the noise.
-    trips = (ms[FAR, COMMAND] - ms[LOCAL, COMMAND]) / ms[FAR, ROUND_TRIP]
+    trips = (ms[FAR, PAUSED] - ms[LOCAL, PAUSED]) / ms[FAR, EMPTY]
     print(f"\nA command over SSH is {faster:.1f} times faster than local Docker (target {FASTER_THAN_DOCKER}).")
-    print(f"On the long link it takes {trips:.2f} round trips more than locally (target 1, to the nearest trip).")
-    return faster >= FASTER_THAN_DOCKER and round(trips) <= 1
+    print(f"On the long link it takes {trips:.2f} round trips more than locally (target 1).")
+    return faster >= FASTER_THAN_DOCKER and trips <= 1
 
 
 if __name__ == "__main__":
