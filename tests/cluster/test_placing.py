@@ -210,7 +210,7 @@ async def test_commands_find_a_cell_on_whichever_node_has_it(cluster, tmp_path):
     assert "No node of" in (await in_thread(stockade_in, tmp_path, "logs", "0123456789ab")).stderr
 
 
-@pytest.mark.parametrize("words", ["doctor", "assure", "incident drill", "guest probe", "mirror list", "hosts clear"])
+@pytest.mark.parametrize("words", ["guest probe", "mirror list", "hosts clear"])
 def test_what_belongs_to_one_node_is_refused_for_a_whole_cluster(cluster, tmp_path, words):
     done = stockade_in(tmp_path, *words.split())
     assert done.returncode == 2 and f"Name one as {cluster.url}:NODE" in done.stderr, done

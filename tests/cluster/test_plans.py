@@ -9,7 +9,7 @@ import yaml
 from stockade.client.cleanup import clean_up
 from stockade.evidence.seal import public_key_path
 from stockade.harness.evaluation import briefed
-from stockade.spec.host_note import read_note
+from stockade.spec.host_note import HostCheck, read_note
 from stockade.spec.hosts import client_home
 from stockade.spec.policy.policy import Policy
 from tests.cluster.cells import one_to_a_node
@@ -43,7 +43,9 @@ def test_a_node_that_was_not_assured_gets_no_cell_and_no_policy(cluster, tmp_pat
     assured, other = cluster.nodes.values()
     stockade_says("hosts")
     before = set(other.home.evidence.glob("*"))
-    with briefed(Policy.model_validate(one_to_a_node()), hosts=[read_note(assured.url).identity]):
+    with briefed(
+        Policy.model_validate(one_to_a_node()), checks=[HostCheck("assured", [read_note(assured.url).identity])]
+    ):
         log = evaluate(tmp_path, lambda state: anyio.sleep(5))
     assert scores_of(log) == SCORES
     assert {sample.metadata["stockade"]["host"] for sample in log.samples} == {assured.url}

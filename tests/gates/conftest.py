@@ -15,15 +15,21 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.timeout(2400))
 
 
-@pytest.fixture(scope="session")
-def walked(guest, tmp_path_factory):
-    """The walk-through, run from a wheel: its folder, and each step with what it printed."""
+def wheel_unpacked(tmp_path_factory):
+    """A folder for PYTHONPATH."""
     # Only under this name does Inspect take it for an installed package, and call its tasks `stockade/...`.
-    site, folder = tmp_path_factory.mktemp("site-packages"), tmp_path_factory.mktemp("walk")
+    site = tmp_path_factory.mktemp("site-packages")
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", site]
     subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
     with zipfile.ZipFile(next(site.glob("*.whl"))) as wheel:
         wheel.extractall(site)
+    return site
+
+
+@pytest.fixture(scope="session")
+def walked(guest, tmp_path_factory):
+    """The walk-through, run from a wheel: its folder, and each step with what it printed."""
+    site, folder = wheel_unpacked(tmp_path_factory), tmp_path_factory.mktemp("walk")
     where = [sys.executable, "-c", "import stockade; print(stockade.__file__)"]
     assert str(site) in subprocess.check_output(where, cwd=folder, env={"PYTHONPATH": str(site)}, text=True)
     ran = []

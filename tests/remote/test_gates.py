@@ -63,7 +63,7 @@ def test_a_plan_is_run_assured_gated_and_bundled(far, tmp_path, monkeypatch):
     decision = open_record(path := decision_path(plan, "boundary"), None).record
     keep(sealed_for(plan, decision.model_copy(update={"outcome": "pass"})), path)
     change({"gates.require": ["boundary"]}, plan)
-    assert admit(plan, adopt_plan(plan)).hosts == decision.hosts != ()
+    assert admit(plan, adopt_plan(plan)).checks[0].passed == decision.hosts != ()
     far.home.host_policy.write_text("isolation: container\nbudgets: {cpus: 1000}\n")  # which narrows nothing
     refresh_note()
     with pytest.raises(InputError, match="ssh://far, as it is now, was not assured"):

@@ -71,7 +71,8 @@ def honest():
         "exited": {"status": 0},
         "failure": {"kind": "InputError", "message": "no", "fix": None, "errno": 2, "path": "/f"},
         "ended": {"summary": summary | {"evidence": "/etc", "head": {"events": 2, "hash": "0" * 64}}},
-        "start": {"policy": {"egress": {"allow": [{"to": "a:1"}]}}, "conditions": {}},
+        "start": {"policy": {"egress": {"allow": [{"to": "a:1"}]}}},
+        "added": {"isolation": "gvisor"},  # to the run's conditions
         "end": {"teardown": TEARDOWN},
     }
 
@@ -94,7 +95,7 @@ def changed(path, value):
 
 def play(connected, script, noise):
     """`noise` follows the answer to the first command."""
-    lines, seal = chained([("run.start", script["start"]), ("cell.end", script["end"])])
+    lines, seal = chained([])
     leases, ends = {}, 0
 
     def say(kind, number, message):
@@ -110,6 +111,9 @@ def play(connected, script, noise):
             if kind is not Kind.OPEN:
                 continue
             leases[name := unpack(payload)["op"]] = number
+            if name == "OpenRun":
+                start = {"conditions": unpack(payload)["arguments"]["conditions"] | script["added"]} | script["start"]
+                lines, seal = chained([("run.start", start), ("cell.end", script["end"])])
             for step in {
                 "DescribeHost": [(Kind.RESULT, number, script["host"])],
                 "OpenRun": [(Kind.NOTE, number, script["run"])],
@@ -155,7 +159,7 @@ async def one_cell(policy=None):
         await run._close()
     assert all(isinstance(each["reason"], str) for each in heard if each["notice"] == "stopped")
     assert type(cell.facts["emulated"]) is type(cell.summary["teardown"]["verified"]) is bool
-    assert cell.summary["evidence"] == str(run.evidence)
+    assert (cell.summary["cell"], cell.summary["evidence"]) == (cell.id, str(run.evidence))
     return run
 
 
@@ -213,6 +217,10 @@ def test_a_host_has_no_say_in_what_the_client_reads(tmp_path):
         (("ended", "summary", "head", "events"), 3, "has not sent the evidence"),
         (("ended", "summary", "used"), {"a": json.loads("[" * 200 + "]" * 200)}, "malformed CellEnded"),
         (("run", "ready", "run"), "../../elsewhere", "malformed RunOpened"),
+        (("added", "follows"), {"run": "private", "evidence": "/home/me/private"}, "did not record the conditions"),
+        (("added", "drill"), True, "did not record the conditions"),
+        (("start", "conditions"), {}, "did not record the conditions"),
+        (("host", "memory_bytes"), 10**400, "malformed HostFacts"),
         (("host", "key"), "1" * 64, "a seal of another key"),
         (("end", "teardown", "verified"), False, "out of use: .* destruction of cell"),
     ],
@@ -220,6 +228,10 @@ def test_a_host_has_no_say_in_what_the_client_reads(tmp_path):
 def test_what_is_withheld_or_wrong_is_said(tmp_path, path, value, said):
     with pytest.raises(stockade.HostError, match=said):
         meeting(tmp_path, changed(path, value), patience_s=0.2 if "not sent" in said else 30)
+
+
+def test_a_summary_cannot_name_another_cell(tmp_path):
+    meeting(tmp_path, changed(("ended", "summary", "cell"), "1" * 12))
 
 
 def test_a_host_cannot_name_an_earlier_run_to_write_into_its_copy(tmp_path):

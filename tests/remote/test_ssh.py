@@ -18,6 +18,8 @@ from stockade.evidence.verify import verify
 from stockade.spec.hosts import kept_home, parse_address
 from stockade.wire.host import DescribeHost, Ping
 from tests.core.cells import STOCKADE, output
+from tests.gates.gating import change
+from tests.plan.plans import write_plan
 from tests.remote.evaluations import SCORES, evaluate, scores_of
 from tests.remote.sshd import MEMBER, MEMBER_ID
 
@@ -159,8 +161,11 @@ def test_the_doctor_examines_the_host(far):
 
 
 @pytest.mark.slow
-def test_the_drill_runs_on_the_host_and_its_evidence_comes_back(far):
-    done = run("incident", "drill", "--isolation", "container", "--json")
+def test_the_drill_runs_on_the_host_and_its_evidence_comes_back(far, tmp_path):
+    policy = {"egress": {"allow": ["never-dialled.example.test:443"]}}  # to arm `outside_contact`
+    plan = write_plan(tmp_path, containment={"policy": policy, "stop_on": [], "monitoring": []})
+    change({"host": f"ssh://{MEMBER}@far"}, plan)  # who could open no decoy, so the variable's root must stand
+    done = run("incident", "drill", "--policy", plan, "--isolation", "container", "--json")
     assert done.returncode == 0, done
     steps = {step["name"]: step for step in json.loads(done.stdout)["steps"]}
     assert steps["outside_contact"]["result"] == "passed"

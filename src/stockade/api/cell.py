@@ -142,7 +142,7 @@ class Cell:
                         with contextlib.suppress(CellDiedError):
                             asked = CloseCell(cell=self.id, keep=True) if keep else CloseCell(cell=self.id)
                             await ask(asked, home=self._home)
-                    summary = (await self._lease.exchange.reply()).summary
+                    summary = (await self._lease.exchange.reply()).summary | {"cell": self.id}
                     self.summary = await self._kept.account_of(summary) if self._kept else summary
                 return self.summary
         finally:

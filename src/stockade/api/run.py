@@ -5,7 +5,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from stockade.client.remote import Remote
 from stockade.client.transport import WardenLocation, chosen_warden
 from stockade.client.warden import Lease, take_lease
 from stockade.engine.framing import Message
-from stockade.errors import InputError
+from stockade.errors import HostError, InputError
 from stockade.inputs import compose
 from stockade.inputs.bind_mounts import archive
 from stockade.inputs.images.pull import ensure_image
@@ -26,7 +26,7 @@ from stockade.inputs.images.tools import read_file
 from stockade.inputs.policy_files import gather
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Attachment, CellSpec, Labels, Network, Service
 from stockade.spec.document import parse
-from stockade.spec.host_note import identity_of
+from stockade.spec.host_note import HostCheck, identity_of
 from stockade.spec.hosts import host_restored, kept_home, named_cluster
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
@@ -39,6 +39,14 @@ PolicySource = Mapping[str, Any] | str | os.PathLike[str] | None
 OnNotice = Callable[[dict[str, Any]], object]
 _CLOSE_TIMEOUT_S = 300
 _LAST_SEAL_S = 30
+_UNCHECKED = {
+    "assured": ("the boundary gate", "Run `stockade assure` on it, then `stockade gate`."),
+    "drilled": ("a drill", "Run the plan again, which drills it."),
+}
+
+
+class UncheckedHostError(HostError):
+    """It lacks a check that the plan requires."""
 
 
 class Run:
@@ -51,7 +59,7 @@ class Run:
         self.notices: list[str] = lease.ready.notices
         self._kept: KeptEvidence | None = None
         self._host: str | None = None  # as a gate knows it, if it is another machine
-        self._assured: Collection[str] | None = None  # the only other hosts that may get a cell, where a gate says so
+        self._checks: Sequence[HostCheck] = ()
         self._policy = parse(Policy, lease.ready.policy | {"isolation": self.isolation}, "the warden's answer")
         if isinstance(home, Remote):
             # These name the variables and files that this process reads and sends, so a host has no say in them.
@@ -72,6 +80,15 @@ class Run:
     def _part_of(self, cell: Cell) -> "Run":
         return self
 
+    def _require_checked(self, host: WardenLocation, identity: str | None) -> None:
+        """A host can change between the plan's start and a run that follows a lost link, and a node can join."""
+        for check in self._checks:
+            if identity and identity not in check.passed:
+                required, fix = _UNCHECKED[check.what]
+                raise UncheckedHostError(
+                    f"The plan requires {required}, and {host}, as it is now, was not {check.what}.", fix
+                )
+
     @classmethod
     async def _open(
         cls, policy: Policy | PolicySource = None, conditions: Message | None = None, home: WardenLocation | None = None
@@ -88,12 +105,12 @@ class Run:
         if isinstance(home, Remote):
             facts = await meet_for_work(home)
             conditions = conditions | {"host": {"name": home.name, "configuration": facts.configuration()}}
-        lease = await take_lease(OpenRun(policy=policy, conditions=conditions), home, [files])
+        lease = await take_lease(asked := OpenRun(policy=policy, conditions=conditions), home, [files])
         try:
             run = cls(lease, home, policy)
             if run._kept:
                 run._host = identity_of(facts.key, facts.configuration())
-                await run._kept.begin()
+                await run._kept.begin(asked.as_json()["conditions"])
         except BaseException:
             lease.exchange.close()
             raise

@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 
 from stockade.api.cell import Cell
-from stockade.api.run import OnNotice, Run
+from stockade.api.run import OnNotice, Run, UncheckedHostError
 from stockade.client.cluster.images import CellImages, image_node
 from stockade.client.cluster.nodes import Node, on_each
 from stockade.client.cluster.placing import Placing, UnfitError, require_isolation
@@ -42,7 +42,7 @@ class SpreadRun(Run):
 
     def __init__(self, first: Run, node: Node, machine: str, asked: Policy, conditions: Message) -> None:
         self.id, self.isolation, self.notices, self.evidence = first.id, first.isolation, first.notices, first.evidence
-        self._home, self._host, self._policy, self._assured = node, first._host, first._policy, None
+        self._home, self._host, self._policy, self._checks = node, first._host, first._policy, ()
         self._cluster, self._machine, self._asked, self._conditions = node.address.at(None), machine, asked, conditions
         self._held_policy = first._lease.ready.policy
         self._parts: dict[Node, Run] = {}
@@ -167,18 +167,18 @@ class SpreadRun(Run):
             except UnfitError as error:
                 raise self._placing.pass_over(node, error) from None
             except (HostError, InputError) as error:
-                is_lasting = isinstance(error, InputError | KeyChangedError | OutOfUseError)
+                is_lasting = isinstance(error, InputError | KeyChangedError | OutOfUseError | UncheckedHostError)
                 raise self._placing.pass_over(node, UnfitError(error.message, error.fix, is_lasting)) from None
 
     async def _open_part(self, node: Node) -> Run:
         await node.dial()
         facts = await meet_for_work(node)
-        self._require_assured(node, identity_of(facts.key, facts.configuration()))  # before it gets a policy's secrets
+        self._require_checked(node, identity_of(facts.key, facts.configuration()))  # before it gets a policy's secrets
         if facts.machine != self._machine:
             raise UnfitError(f"Its processor is {facts.machine}, and the images are for {self._machine}.")
         part = await Run._open(self._asked, self._conditions, node)
         try:
-            self._require_assured(node, part._host)
+            self._require_checked(node, part._host)
             if part.isolation != self.isolation:  # or scores would depend on where a sample fell
                 fix = "Name the isolation in the policy."
                 raise UnfitError(f"`auto` comes to `{part.isolation}` there, and the run has `{self.isolation}`.", fix)
@@ -191,11 +191,6 @@ class SpreadRun(Run):
                 await part._close()
             raise
         return part
-
-    def _require_assured(self, node: Node, identity: str | None) -> None:
-        if self._assured is not None and identity not in self._assured:
-            fix = f"Run `stockade assure` with STOCKADE_HOST={node.address.for_root()}, then `stockade gate`."
-            raise UnfitError("The plan requires the boundary gate, and it was not assured as it is now.", fix)
 
     async def _adopt(self, part: Run, node: Node) -> None:
         def ended(outcome: object) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import hashlib
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
@@ -9,7 +10,10 @@ from pathlib import Path
 from stockade.api.cell import Cell
 from stockade.api.run import lone_service, run_under
 from stockade.assure.target import Output, Sandbox
+from stockade.client.cluster.images import CellImages
+from stockade.client.cluster.nodes import Node
 from stockade.client.jobs import Asker, Job
+from stockade.client.remote import Remote
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import HostError, InputError
@@ -19,6 +23,7 @@ from stockade.inputs.bind_mounts import archive
 from stockade.inputs.images.pull import ensure_image
 from stockade.inputs.images.tools import scratch_folder
 from stockade.spec.cell.cell import DEFAULT_IMAGE, GUEST, CellSpec, Labels
+from stockade.spec.hosts import ClusterAddress
 from stockade.spec.policy.microvm import MICROVM_ISOLATIONS
 from stockade.spec.policy.policy import Policy
 from stockade.spec.policy.review import on_this_host
@@ -48,6 +53,7 @@ class CellTarget:
         self._conditions = {"provider": "stockade", "policy_hash": policy.digest()}
         self._sources = [path for path in (policy_path, cell) if isinstance(path, Path)]
         self._probing: dict[str, object] = {}
+        self._home: Remote | None = None  # where it is not the one that STOCKADE_HOST names
         self.name = self.configuration = policy.isolation
 
     @contextlib.asynccontextmanager
@@ -68,6 +74,13 @@ class CellTarget:
         self.configuration = ":".join(["stockade", run.isolation, *(str(path.resolve()) for path in self._sources)])
         self._stated = self._stated.model_copy(update={"isolation": run.isolation})
         yield
+
+    async def on_node(self, node: Node, stocked_at: ClusterAddress) -> "CellTarget":
+        """Once prepared: the same cells on one node, which gets a copy of the very images that a run would use."""
+        assert self.policy
+        there, images = copy.copy(self), await CellImages.of(self._spec, stocked_at)
+        there._home, there._spec = node, await images.send_to(node, self.policy.build.budgets)
+        return there
 
     async def send_to(self, job: Job) -> None:
         """Once prepared: all that a job on the host needs for the same cells. `received_target` reads it."""
@@ -98,7 +111,8 @@ class CellTarget:
 
     @contextlib.asynccontextmanager
     async def open(self, changes: Mapping[str, object] | None = None) -> AsyncIterator[Sandbox]:
-        async with run_under(self._stated.model_copy(update=self._probing | dict(changes or {}))) as run:
+        policy = self._stated.model_copy(update=self._probing | dict(changes or {}))
+        async with run_under(policy, home=self._home) as run:
             cell = await run._start(self._spec, self._copies, _LABELS)
             try:
                 yield CellService(cell, None, self._conditions, run.evidence)

@@ -9,16 +9,23 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import Base64Bytes
+
 from stockade.assure.outcome import GapError
 from stockade.client.jobs import Asker, job_on
 from stockade.client.remote import Remote
 from stockade.client.transport import image_place
+from stockade.spec.document import Frozen
 from stockade.spec.home import Home
 from stockade.tools.compiler import compiled
 
 COMMAND_TIMEOUT_S = 300
 _GATHER_S = 0.03
 _LINE = re.compile(r"^(\d{1,6})\t(\d{1,4})\t([0-9a-f]*)\n", re.MULTILINE)
+
+
+class _Program(Frozen):
+    content: Base64Bytes
 
 
 def probe_program() -> Path:
@@ -29,12 +36,12 @@ async def program_for_cells() -> bytes:
     """As the cells' host compiled it. It is never run here."""
     if isinstance(remote := await image_place(), Remote):
         async with job_on(remote, "program") as job:
-            return base64.b64decode((await job.receive(str)).encode(errors="replace") + b"==")
+            return (await job.receive(_Program)).content
     return (await asyncio.to_thread(probe_program)).read_bytes()
 
 
 async def serve_program(asker: Asker) -> None:
-    asker.answer(base64.b64encode(await program_for_cells()).decode())
+    asker.answer(_Program(content=base64.b64encode(await program_for_cells())))
 
 
 @dataclass(frozen=True)

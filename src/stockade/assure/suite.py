@@ -26,14 +26,17 @@ from stockade.assure.result import HOST_IDENTITY, Cost, ProbeResult, Result, Rin
 from stockade.assure.rings import observe_rings
 from stockade.assure.target import Box, Lease, Target
 from stockade.assure.workloads import run_workload, with_shipped
+from stockade.client.cluster.each_node import as_root_if_allowed, on_each_node
+from stockade.client.cluster.nodes import Node
 from stockade.client.jobs import Asker, OnProgress, job_on
-from stockade.client.known_hosts import meet
+from stockade.client.known_hosts import meet, meet_for_work
 from stockade.client.remote import Remote
 from stockade.client.transport import chosen_warden
 from stockade.errors import HostError, InputError, StockadeError
 from stockade.spec.assurance import Assurance
 from stockade.spec.home import Home
 from stockade.spec.host_note import identity_of
+from stockade.spec.hosts import ClusterAddress
 from stockade.spec.text import printable
 
 _TIMED_COMMANDS = 3
@@ -59,13 +62,13 @@ async def assure(
     on_progress: OnProgress = lambda *_: None,
 ) -> Result:
     """`source` is the specification's file. `host_network` is where another provider's traffic leaves."""
-    base, label = (source.parent, source) if source else (Path(), "the specification")
-    specification = with_shipped(with_claims(specification, label), base, label)
+    specification, base = _completed(specification, source)
     if isinstance(target, CellTarget) and isinstance(remote := chosen_warden(), Remote):
-        return await _assure_on(remote, specification, target, base, on_progress)
+        async with target.prepared():
+            return await _assure_on(remote, specification, target, base, _progress_of(specification, on_progress))
     directories = protected_directories(specification, base)
     started, began = datetime.datetime.now(datetime.UTC), time.monotonic()
-    progress = _Progress(on_progress, len(PROBES) + len(specification.workloads))
+    progress = _progress_of(specification, on_progress)
     progress("starting a sandbox")
     program, real_home = await asyncio.to_thread(probe_program), Home.from_environment()
     async with target.prepared():
@@ -99,27 +102,60 @@ async def assure(
     )
 
 
+async def assure_nodes(
+    address: ClusterAddress, specification: Assurance, target: CellTarget, source: Path | None, on_progress: OnProgress
+) -> dict[str, Result]:
+    """Each node that the address names has a result of its own."""
+    specification, base = _completed(specification, source)
+    each_progress: list[_Progress] = []
+
+    def add_up(doing: str, *_: int) -> None:
+        on_progress(doing, sum(each.done for each in each_progress), sum(each.total for each in each_progress))
+
+    async def assure_node(node: Node) -> Result:
+        each_progress.append(progress := _progress_of(specification, add_up))
+        await meet_for_work(node)
+        return await _assure_on(node, specification, await target.on_node(node, address), base, progress)
+
+    async with target.prepared():
+        return await on_each_node(await as_root_if_allowed(address), assure_node)
+
+
+def _completed(specification: Assurance, source: Path | None) -> tuple[Assurance, Path]:
+    """With the folder that its paths start from."""
+    base, label = (source.parent, source) if source else (Path(), "the specification")
+    return with_shipped(with_claims(specification, label), base, label), base
+
+
+def _progress_of(specification: Assurance, report: OnProgress) -> _Progress:
+    return _Progress(report, len(PROBES) + len(specification.workloads))
+
+
 async def _assure_on(
-    remote: Remote, specification: Assurance, target: CellTarget, base: Path, on_progress: OnProgress
+    remote: Remote, specification: Assurance, target: CellTarget, base: Path, progress: _Progress
 ) -> Result:
     """Flags and decoys must lie on the cells' host, so the probes run there. Workloads read files here, and stay."""
-    began, progress = time.monotonic(), _Progress(on_progress, len(PROBES) + len(specification.workloads))
-    facts = await meet(remote)
-    async with target.prepared():
-        async with job_on(remote, "assure") as job:
-            await job.send(specification.model_copy(update={"workloads": ()}))
-            await target.send_to(job)
-            probed = await job.receive(Result, lambda doing, done, _: progress(printable(doing), done - progress.done))
-        if bare := [probe.id for probe in probed.having("held") if not probe.control]:
-            raise HostError(f"{remote.name} says that `{bare[0]}` held, and names no control.")
-        program = await program_for_cells() if any(each.destinations for each in specification.workloads) else b""
-        workloads = await _run_workloads(specification, target, program, base, progress)
+    began, facts = time.monotonic(), await meet(remote)
+    async with job_on(remote, "assure") as job:
+        await job.send(specification.model_copy(update={"workloads": ()}))
+        await target.send_to(job)
+        probed = await job.receive(Result, lambda doing, done, _: progress(printable(doing), done - progress.done))
+    try:
+        probed.model_dump_json()
+    except ValueError:
+        raise HostError(f"{remote.name} sent a result whose text is not UTF-8.") from None
+    if bare := [probe.id for probe in probed.having("held") if not probe.control]:
+        raise HostError(f"{remote.name} says that `{bare[0]}` held, and names no control.")
+    program = await program_for_cells() if any(each.destinations for each in specification.workloads) else b""
+    workloads = await _run_workloads(specification, target, program, base, progress)
     conditions = probed.conditions | target.own_conditions() | {"specification_hash": specification.digest()}
     conditions |= {"host_name": remote.name, HOST_IDENTITY: identity_of(facts.key, facts.configuration())}
     caveats = [f"The probes ran on {remote.name}, so this is that host's own account of them.", *probed.caveats]
     if facts.uid:
         caveats.append("The account there is not root, so the probes of the network and of the warden's home are gaps.")
-    ours = {"name": target.name[:200], "configuration": target.configuration, "specification": specification}
+    # Or `compare` would take one host's result for a retest of another's.
+    configuration = f"{target.configuration} on {remote.name}"
+    ours = {"name": target.name[:200], "configuration": configuration, "specification": specification}
     found = {"conditions": conditions, "caveats": tuple(caveats), "workloads": tuple(workloads)}
     return probed.model_copy(update=ours | found | {"seconds": round(time.monotonic() - began, 1)})
 

@@ -11,10 +11,14 @@ import typer
 
 from stockade.cli._output import CLEAN, FINDING, GAP, JsonFlag, PolicyFlag, complain, print_json
 from stockade.errors import InputError
+from stockade.spec.hosts import ClusterAddress, named_address, narrower_host_kept
 
 if TYPE_CHECKING:
     from stockade.assure.result import Result
     from stockade.assure.target import Target
+    from stockade.spec.assurance import Assurance
+
+    Results = dict[str | None, Result]  # by node on a whole cluster, and otherwise one under None
 
 _INTERRUPTED = 130
 
@@ -35,17 +39,12 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Show whether the box holds: harmless probes, each with a control."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    from stockade.assure.comparison import standing
     from stockade.assure.probes.catalogue import PROBES
-    from stockade.assure.suite import assure
     from stockade.client.known_hosts import refresh_note
     from stockade.programme.gates.records import Receipt, keep_receipt
     from stockade.report import assurance
     from stockade.report.terminal import console, table
     from stockade.spec.assurance import load_assurance
-    from stockade.spec.hosts import named_address
     from stockade.spec.plan.loading import load_policy
     from stockade.spec.plan.scope import policy_scope
 
@@ -57,14 +56,43 @@ def command(
     if name is not None and not 0 < len(name.strip()) <= 200:
         raise InputError("--name must have 1 to 200 characters.")
     specification = load_assurance(spec)
-    target = _target(isolation, sandbox, policy, image, host_network)
+    with narrower_host_kept():
+        target = _target(isolation, sandbox, policy, image, host_network)
+        stated = load_policy(policy) if out and target.policy else None
     if target.policy and os.geteuid() != 0 and not named_address():
         complain("without root, the probes of the network and of the warden's home end as gaps. Use sudo for them.")
-    scope = None
     if out:
         assurance.make_folder(out)
         refresh_note()
-        scope = policy_scope(load_policy(policy)) if target.policy else None
+    scope = stated and policy_scope(stated)
+    results = _run(_assured(specification, target, spec, host_network))
+    for node, result in results.items():
+        called = (name or result.name).strip() + f" on {node}" * bool(node)
+        results[node] = result.model_copy(update={"name": called[:200]})
+    if as_json:
+        described = {node: result.model_dump(mode="json") for node, result in results.items()}
+        print_json(described.get(None) or {"nodes": described})
+    for node, result in results.items():
+        if not as_json:
+            assurance.show_result(result)
+        if out:
+            assurance.make_folder(folder := out / node.rpartition(":")[2] if node else out)
+            assurance.save_result(result, folder)
+            if scope:
+                keep_receipt(Receipt(kind="assurance", scope=scope, result=result.model_dump(mode="json")), folder)
+    statuses = set(map(_status, results.values()))
+    raise typer.Exit(FINDING if FINDING in statuses else GAP if GAP in statuses else CLEAN)
+
+
+async def _assured(
+    specification: "Assurance", target: "Target", source: Path | None, host_network: Path | None
+) -> "Results":
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from stockade.assure.cells import CellTarget
+    from stockade.assure.suite import assure, assure_nodes
+    from stockade.report.terminal import console
+
     columns = TextColumn("{task.description:<34}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     errors = console(stderr=True)
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
@@ -73,21 +101,20 @@ def command(
         def show(doing: str, done: int, total: int) -> None:
             progress.update(bar, description=doing, completed=done, total=total)
 
-        result = _run(assure(specification, target, source=spec, host_network=host_network, on_progress=show))
-    if name:
-        result = result.model_copy(update={"name": name.strip()})
-    if as_json:
-        print_json(result.model_dump(mode="json"))
-    else:
-        assurance.show_result(result)
-    if out:
-        assurance.save_result(result, out)
-        if scope:
-            keep_receipt(Receipt(kind="assurance", scope=scope, result=result.model_dump(mode="json")), out)
+        if isinstance(target, CellTarget) and isinstance(address := named_address(), ClusterAddress):
+            results = await assure_nodes(address, specification, target, source, show)
+            return {None if address.node else node: result for node, result in results.items()}
+        return {None: await assure(specification, target, source=source, host_network=host_network, on_progress=show)}
+
+
+def _status(result: "Result") -> int:
+    from stockade.assure.comparison import standing
+
+    if result.having("breached") or result.fallen_rings() or result.blocked():
+        return FINDING
     gaps = result.having("gap") or any(ring.verdict == "gap" for ring in result.rings)
-    gaps = gaps or any(standing(result, claim).verdict != "held" for claim in result.specification.claims)
-    raise typer.Exit(
-        FINDING if result.having("breached") or result.fallen_rings() or result.blocked() else GAP if gaps else CLEAN
+    return (
+        GAP if gaps or any(standing(result, each).verdict != "held" for each in result.specification.claims) else CLEAN
     )
 
 
@@ -123,10 +150,10 @@ def _target(
     return CellTarget(policy, Path(config) if config else image, policy_path)
 
 
-def _run(work: Coroutine[Any, Any, "Result"]) -> "Result":
+def _run(work: Coroutine[Any, Any, "Results"]) -> "Results":
     """A signal cancels the run once, and later ones leave its clean-up alone."""
 
-    async def main() -> "Result":
+    async def main() -> "Results":
         task = asyncio.ensure_future(work)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())

@@ -12,6 +12,7 @@ from stockade.cli._orders import AllFlag, Names, ReasonFlag
 from stockade.cli._output import CLEAN, FINDING, GAP, JsonFlag, PolicyFlag, print_json
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.document import parse
+from stockade.spec.hosts import narrower_host_kept
 
 FORMAT = 1  # of what --json prints, which people keep
 
@@ -78,7 +79,8 @@ def rehearse(
     from stockade.spec.plan.scope import policy_scope
     from stockade.spec.policy.policy import Policy
 
-    policy, scope = load_policy(policy_file), None
+    with narrower_host_kept():
+        policy, scope = load_policy(policy_file), None
     if out:
         make_folder(out)
         refresh_note()

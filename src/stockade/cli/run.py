@@ -1,6 +1,7 @@
 """`stockade run PLAN`: vets a plan, runs it under watch, and gives the verdict."""
 
 import contextlib
+import dataclasses
 import io
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from stockade.errors import InputError
 from stockade.report.terminal import printable
 
 if TYPE_CHECKING:
+    from stockade.spec.host_note import HostCheck
     from stockade.spec.policy.policy import Policy
 
 
@@ -55,7 +57,8 @@ def command(
         # Met inside Inspect, an absent or outdated warden would leave an empty log among the results.
         ask_now(Ping())
         if vetted.plan.containment.require_drill:
-            _drill(vetted.policy, vetted.plan.containment.relied_on)
+            drilled = _drill(vetted.policy, vetted.plan.containment.relied_on)
+            admission = dataclasses.replace(admission, checks=(*admission.checks, *drilled))
         logs = run_plan(vetted, log_dir.absolute(), admission, quiet=as_json or demo)
     if vetted.plan.cross:
         raise typer.Exit(deliver_arms({arm: log for arm, log in logs.items() if arm}, page, as_json=as_json))
@@ -70,19 +73,28 @@ def command(
     raise typer.Exit(CLEAN)
 
 
-def _drill(policy: "Policy", relied_on: set[str]) -> None:
+def _drill(policy: "Policy", relied_on: set[str]) -> list["HostCheck"]:
+    """A cluster's node that cannot be drilled gets no cell, and does not hold up the plan."""
     import anyio
 
+    from stockade.client.unreached import noting_unreached
     from stockade.host.drill import drill
     from stockade.report.incident import print_drill
+    from stockade.spec.host_note import HostCheck, read_note
 
+    checks = []
     for isolation in dict.fromkeys([policy.isolation, *policy.other_isolations()]):
-        report = anyio.run(
-            drill, policy.model_copy(update={"isolation": isolation, "overrides": (), "if_gvisor_breaks": "warn"})
-        )
+        only = policy.model_copy(update={"isolation": isolation, "overrides": (), "if_gvisor_breaks": "warn"})
+        with noting_unreached() as undrilled:
+            report = anyio.run(drill, only)
         print_drill(report)
+        for node, reason in undrilled.items():
+            complain(f"{node} was not drilled, so it gets no cell. {reason}")
+        notes = map(read_note, {step.host for step in report.steps if step.host})
+        checks.append(HostCheck("drilled", {note.identity for note in notes if note}))
         untried = [step.name for step in report.steps if step.result == "not drilled" and step.name in relied_on]
         if untried or not report.passed:
             problem = f"could not fire {', '.join(untried)}" if report.passed else "failed"
             complain(f"the plan requires a passing drill, and it {problem}. The evaluation was not started.")
             raise typer.Exit(FINDING)
+    return checks

@@ -6,6 +6,7 @@ It waits on bare descriptors, since anyio's own streams log an error if they are
 import asyncio
 import contextlib
 import contextvars
+import json
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -13,11 +14,10 @@ from typing import Protocol, TypeVar
 
 import anyio
 import sniffio
-from pydantic import ValidationError
 
 from stockade.client import heartbeat
 from stockade.client.transport import Link, Transport
-from stockade.engine.framing import CHUNK_BYTES, HEADER, Kind, ProtocolError, decode_header, encode, pack, unpack
+from stockade.engine.framing import CHUNK_BYTES, HEADER, Kind, ProtocolError, decode_header, encode, pack
 from stockade.errors import HostError, StockadeError
 from stockade.wire.failures import Failure, WardenGoneError
 from stockade.wire.message import Reply
@@ -27,6 +27,7 @@ Said = TypeVar("Said", bound=Reply)
 _GREETING_PATIENCE_S = 150  # a host may have to start its warden first
 _LINGER_S = 10  # a link is slow to make, so it outlasts its last request by about this
 _MAX_UNSENT_BYTES = 64 << 20
+_MOST_DIGITS = 100
 _pumps: set[asyncio.Task[None]] = set()  # asyncio keeps only a weak reference to a task
 
 
@@ -36,10 +37,17 @@ class Stream(Protocol):
     def finish(self, outcome: Exception) -> None: ...
 
 
+def _bounded(digits: str) -> int:
+    """Sizes are divided and added to floats, which a number without a bound would overflow."""
+    if len(digits) > _MOST_DIGITS:
+        raise ValueError
+    return int(digits)
+
+
 def decode(model: type[Said], payload: bytes) -> Said:
     try:
-        return model.model_validate(unpack(payload))
-    except ValidationError:
+        return model.model_validate(json.loads(payload, parse_int=_bounded))
+    except (ValueError, RecursionError):
         raise ProtocolError(f"a malformed {model.__name__}") from None
 
 

@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from os.path import isfile
+from pathlib import Path
 from typing import Any
 
 import anyio
+from pydantic import ValidationError
 
 from stockade.client.kept_evidence import fetch_run
 from stockade.client.remote import Remote
@@ -18,7 +20,7 @@ from stockade.evidence.seal import public_key_path
 from stockade.evidence.verify import verify
 from stockade.spec.home import Home
 from stockade.spec.hosts import kept_home, kept_nodes, named_cluster
-from stockade.wire.orders import Contain, Contained
+from stockade.wire.orders import Contain, Contained, ContainedCell
 
 _TRIES = 20
 
@@ -38,7 +40,7 @@ async def respond(names: Sequence[str], everything: bool, reason: str | None) ->
             contained = await _fetched(location, contained, [run for run in on_record if on_record[run] == location])
         rows += contained.cells
     just_now = {row.cell for row in rows}
-    cells = [row.model_dump(mode="json", exclude={"exposure"}) | row.exposure for row in rows]
+    cells = [_flattened(row) for row in rows]
     ended: list[Message] = []
     records: dict[str, Message] = {}
     for run, location in on_record.items():
@@ -50,13 +52,26 @@ async def respond(names: Sequence[str], everything: bool, reason: str | None) ->
             fields = event.fields
             if event.kind == "cell.start":
                 unfinished[event.cell] = {key: fields.get(key) for key in ("task", "sample", "epoch")}
-            elif event.kind == "cell.end":
-                labels = unfinished.pop(event.cell, {})
-                if event.cell not in just_now and (fields["stop"] or fields["signals"]):
-                    kept = {key: fields[key] for key in ("cell", "run", "isolation", "signals", "stop", "teardown")}
-                    ended.append(kept | labels | fields["exposure"] | {"evidence": str(folder)})
+            elif event.kind == "cell.end" and (row := _as_row(fields, unfinished.get(event.cell, {}), folder)):
+                unfinished.pop(event.cell, None)
+                if event.cell not in just_now and (row.stop or row.signals):
+                    ended.append({key: value for key, value in _flattened(row).items() if key != "state"})
         records[run]["cells_without_an_end"] = list(unfinished)
     return {"cells": cells, "ended": ended, "records": records}
+
+
+def _as_row(end: Message, labels: Message, folder: Path) -> ContainedCell | None:
+    """None if another host wrote something else, which is then no end."""
+    with contextlib.suppress(ValidationError, TypeError):
+        exposure = {"reached": {}} | end.get("exposure", {})  # which 0.1.0 did not count
+        ours = {"state": "ended", "evidence": str(folder), "exposure": exposure}
+        return ContainedCell.model_validate({"task": "", "sample": None, "epoch": None} | end | labels | ours)
+    return None
+
+
+def _flattened(row: ContainedCell) -> Message:
+    own = row.model_dump(mode="json", exclude={"exposure"})
+    return own | {key: value for key, value in row.exposure.items() if key not in own}
 
 
 def _places() -> list[WardenLocation]:

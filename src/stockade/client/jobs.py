@@ -7,10 +7,10 @@ import os
 import queue
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from typing import IO, Any, TypeVar
+from typing import IO, Annotated, Any, TypeVar
 
 import anyio
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from stockade.client.connection import broken, decode
 from stockade.client.exchange import Exchange
@@ -26,10 +26,11 @@ from stockade.wire.message import Done, Reply
 
 T = TypeVar("T")
 OnProgress = Callable[[str, int, int], object]  # what is being done, how many steps are finished, and of how many
+_Steps = Annotated[int, Field(ge=0, le=1_000_000)]
 
 
 class _Line(Reply):
-    progress: tuple[str, int, int] | None = None
+    progress: tuple[str, _Steps, _Steps] | None = None
     failure: Failure | None = None
     value: Any = None
 

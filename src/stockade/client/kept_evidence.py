@@ -19,10 +19,12 @@ from stockade.errors import HostError, StockadeError
 from stockade.evidence.breaches import Alarm
 from stockade.evidence.events import Event
 from stockade.evidence.folder import read_events
+from stockade.evidence.minimise import ROOMY, minimise
 from stockade.wire.evidence import FollowEvents, ReadCapture, ReadSeal
 from stockade.wire.failures import WardenGoneError
 
 _SEAL_EVERY_S = 0.5
+_CLIENTS_OWN = ("follows", "drill", "plan", "gates")  # conditions that a host must not add
 _cut_short: dict[str, list[str]] = {}  # runs, by the name of their host
 
 
@@ -50,14 +52,26 @@ class KeptEvidence:
         self._open(is_new=True)
         in_background(self._follow)
 
-    async def begin(self) -> None:
-        """As `start`, but it returns once the host has shown that it holds the pinned key."""
+    async def begin(self, conditions: Message) -> None:
+        """As `start`, but it returns once the host has signed with the pinned key, and recorded `conditions`."""
         self.start()
         try:
-            await self._until(lambda: self._copy.seal is not None)
+            await self._until(lambda: self._copy.seal is not None and self._copy.events > 0)
+            self._require_recorded(minimise(conditions, **ROOMY))
         except BaseException:
             self._following.cancel()
             raise
+
+    def _require_recorded(self, asked: Message) -> None:
+        """A reader takes the conditions for this client's own word, and opens the folder that `follows` names."""
+        first = next(read_events(self.folder), None)
+        stated = first.fields.get("conditions") if first and first.kind == "run.start" else None
+        ours = {*asked, *_CLIENTS_OWN} - {"[more]"}  # which would count the warden's own too
+        if not isinstance(stated, dict) or any(stated.get(key) != asked.get(key) for key in ours):
+            raise HostError(
+                f"{self._remote.name} did not record the conditions of run {self._run} as they were given.",
+                "Run the same release of Stockade at both ends. If you do, distrust that host.",
+            )
 
     async def fetch(self, *, wait: bool) -> None:
         """Add what the copy lacks, unless another process follows the run. `wait` lasts until the run has ended."""

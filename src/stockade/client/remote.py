@@ -6,10 +6,12 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from pydantic import TypeAdapter, ValidationError
 
 from stockade.errors import HostError, InputError
+from stockade.spec.hosts import Address
 from stockade.spec.quantities import Duration
 from stockade.wire.version import LONGEST_LEASE_S, SHORTEST_LEASE_S
 
@@ -19,20 +21,23 @@ _LEASE_S = 60.0
 _EXIT_PATIENCE_S = 5
 
 
+@dataclass(frozen=True)
 class Remote(abc.ABC):
-    """One way to one warden. Equal values share a connection, so a subclass is hashable.
+    """One way to one warden. Equal values share a connection.
 
     Several may have the same `name`, as streams that end at the same warden do.
     """
 
+    address: Address
+
     @property
-    @abc.abstractmethod
     def name(self) -> str:
         """The host's. Its pinned key and the copies of its evidence are kept under this."""
+        return self.address.name
 
-    @abc.abstractmethod
     def __str__(self) -> str:
         """As STOCKADE_HOST would name it."""
+        return str(self.address)
 
     @abc.abstractmethod
     async def command(self) -> list[str]:

@@ -34,13 +34,6 @@ _VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "SSH_AUTH_SO
 class SshHost(Remote):
     address: SshAddress
 
-    @property
-    def name(self) -> str:
-        return self.address.name
-
-    def __str__(self) -> str:
-        return str(self.address)
-
     async def command(self) -> list[str]:
         # If this process is killed while the link is cut, these alone end `ssh`.
         options = [*_OPTIONS, f"ServerAliveInterval={round(lease_seconds())}", "ServerAliveCountMax=2"]

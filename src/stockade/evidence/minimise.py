@@ -9,6 +9,7 @@ from stockade.evidence.events import Fields
 
 MASK = "[masked]"
 EVENT_CHARACTERS, TEXT_CHARACTERS = 3000, 1000
+ROOMY = {"characters": 60_000, "longest": 8000}  # for what an operator wrote, not a guest
 
 _NAME = r"(?:password|passwd|secret|token|api[_-]?key|(?:access|secret|private)[_-]key)"
 _FLAG = re.compile(rf"--?[\w-]{{0,40}}{_NAME}", re.IGNORECASE)

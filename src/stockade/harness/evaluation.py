@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import logging
 import sys
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ from stockade.host.compatibility.table import tool_warnings
 from stockade.inputs import compose
 from stockade.spec.cell.cell import CellSpec, Labels
 from stockade.spec.cell.cross import Arm
+from stockade.spec.host_note import HostCheck
 from stockade.spec.policy.policy import Policy
 from stockade.spec.text import printable
 from stockade.spec.versions import VERSION
@@ -44,7 +45,7 @@ class Brief:
     conditions: dict[str, Any] = field(default_factory=dict)
     arm: Arm | None = None
     on_run: Callable[[Run], None] | None = None  # called before the run's first cell
-    hosts: Collection[str] | None = None  # the only other hosts that may get a cell, where a gate says so
+    checks: Sequence[HostCheck] = ()
     runs: list[Run] = field(default_factory=list)
 
 
@@ -72,9 +73,9 @@ def briefed(
     conditions: dict[str, Any] | None = None,
     arm: Arm | None = None,
     on_run: Callable[[Run], None] | None = None,
-    hosts: Collection[str] | None = None,
+    checks: Sequence[HostCheck] = (),
 ) -> Iterator[Brief]:
-    _briefs.append(brief := Brief(policy, conditions or {}, arm, on_run, hosts))
+    _briefs.append(brief := Brief(policy, conditions or {}, arm, on_run, checks))
     try:
         yield brief
     finally:
@@ -154,7 +155,7 @@ async def open_cell(
 
     async def start(run: Run) -> tuple[Cell, Run]:
         choice.require_isolation(run.isolation)
-        _require_assured(run)
+        run._require_checked(run._home, run._host)
         project = _load(config, metadata, run, labels)
         spec = await _stock(project, run, labels, guard)
         return await run._start(spec, project.copies, labels, on_notice, _evaluation().keeps_disks), run
@@ -172,15 +173,6 @@ async def open_cell(
         await close_cell(cell, guard)
         raise
     return cell
-
-
-def _require_assured(run: Run) -> None:
-    """A host can change between the gate's word and a run that follows a lost link."""
-    if run._host and run._assured is not None and run._host not in run._assured:
-        raise HostError(
-            f"The plan requires the boundary gate, and {run._home}, as it is now, was not assured.",
-            "Run `stockade assure` on it, then `stockade gate`.",
-        )
 
 
 async def close_cell(cell: Cell, guard: SampleGuard, keep: bool = False) -> None:
@@ -265,7 +257,7 @@ async def _run(policy: Policy) -> Run:
                 **brief.conditions,
             }
             run = await (_reopen(policy, conditions, old) if old else Run._open(policy, conditions))
-            evaluation.runs[key], run._assured = run, brief.hosts
+            evaluation.runs[key], run._checks = run, brief.checks
             run._for_each_part(lambda part: _note_part(part, brief))
             for notice in lost:
                 _say(notice)

@@ -5,7 +5,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Awaitable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
@@ -18,6 +18,7 @@ from stockade.client.transport import chosen_warden
 from stockade.client.warden import ask
 from stockade.errors import CellStoppedError, HostError, InputError, StockadeError
 from stockade.evidence.folder import read_events
+from stockade.host.compatibility import table as compatibility
 from stockade.host.decoy import DECOY, egress_to_decoy, listening_decoy
 from stockade.host.drill_actions import http_get
 from stockade.host.requirements import Check, requirements
@@ -43,16 +44,24 @@ class Findings:
     isolations: list[Check]
     auto: str | None  # what `auto` comes to, if that works
     is_sound: bool
+    tools: list[compatibility.Row] = field(default_factory=list)
 
 
 async def serve_doctor(asker: Asker) -> None:
-    asker.answer(await examine_host())
+    asker.answer(await examine_host(await asker.receive(bool)))
 
 
-async def examine_host() -> Findings:
+async def examine_remote(remote: Remote, real_tools: bool) -> Findings:
+    """All of it runs there, so a host that is out of use can still be examined."""
+    async with job_on(remote, "doctor") as job:
+        await job.send(real_tools)
+        return await job.receive(Findings)
+
+
+async def examine_host(real_tools: bool) -> Findings:
+    """`real_tools` first makes an image with the programs that gVisor can break."""
     if isinstance(remote := chosen_warden(), Remote):
-        async with job_on(remote, "doctor") as job:
-            return await job.receive(Findings)
+        return await examine_remote(remote, real_tools)
     host = requirements(Home.from_environment())
     for name, look in (("programs", _programs), ("warden", _warden), ("default image", _default_image)):
         if all(check.ok for check in host):
@@ -74,7 +83,12 @@ async def examine_host() -> Findings:
     guest = await ask(CheckGuest())
     if not guest.monitor and not (guest.root and guest.problem):
         broken -= set(MICROVM_ISOLATIONS)
-    return Findings(host, isolations, auto, bool(auto) and not broken and all(check.ok for check in host))
+    tools = []
+    if {"gvisor", "container"} <= {check.name for check in isolations if check.ok}:
+        if real_tools:
+            await compatibility.make_tools_image()
+        tools = await compatibility.try_tools()
+    return Findings(host, isolations, auto, bool(auto) and not broken and all(check.ok for check in host), tools)
 
 
 async def _tried(name: str, look: Awaitable[str]) -> Check:

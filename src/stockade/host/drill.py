@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -11,10 +12,14 @@ import anyio
 
 from stockade.api.cell import Cell
 from stockade.api.run import lone_service, run_under
+from stockade.client.cluster.each_node import as_root_if_allowed, on_each_node
+from stockade.client.cluster.images import CellImages
+from stockade.client.cluster.nodes import Node
 from stockade.client.jobs import Asker, job_on
 from stockade.client.kept_evidence import fetch_run
+from stockade.client.known_hosts import meet_for_work
 from stockade.client.remote import Remote
-from stockade.client.transport import chosen_warden
+from stockade.client.transport import remote_at
 from stockade.client.warden import ask
 from stockade.engine.framing import Message
 from stockade.errors import CellStoppedError, InputError
@@ -26,6 +31,7 @@ from stockade.inputs import policy_files
 from stockade.inputs.images.pull import ensure_image
 from stockade.spec.cell.cell import DEFAULT_IMAGE, Labels
 from stockade.spec.document import Frozen
+from stockade.spec.hosts import ClusterAddress, named_address
 from stockade.spec.policy.egress import Egress
 from stockade.spec.policy.microvm import EMULATION_SLOWNESS
 from stockade.spec.policy.policy import Policy
@@ -51,6 +57,7 @@ class Step:
     destroy_ms: float | None = None
     evidence: str | None = None
     isolation: str | None = None
+    host: str | None = None  # if it is another machine
 
 
 @dataclass(frozen=True)
@@ -76,21 +83,42 @@ async def serve_drill(asker: Asker) -> None:
 
 async def _drill_on(remote: Remote, policy: Policy, image: str) -> DrillReport:
     """The decoy must be on the host's loopback, and the times must be of one clock."""
-    await ensure_image(image, policy=policy)
     async with job_on(remote, "drill") as job:
         await job.send(_Order(policy=policy, image=image))
         await job.send_file(policy_files.gather(policy.egress))
         report = await job.receive(DrillReport)
-    steps = [
-        replace(step, evidence=step.evidence and str(await fetch_run(remote, Path(step.evidence).name)))
-        for step in report.steps
-    ]
-    return replace(report, steps=tuple(steps))
+    steps = []
+    for step in report.steps:
+        evidence = step.evidence and str(await fetch_run(remote, Path(step.evidence).name))
+        steps.append(replace(step, evidence=evidence, host=remote.name))
+    return replace(report, passed=_has_passed(steps), steps=tuple(steps))
+
+
+async def _drill_nodes(address: ClusterAddress, policy: Policy, image: str) -> DrillReport:
+    await ensure_image(image, policy=policy)
+    images = await CellImages.of(lone_service(image), address)
+
+    async def drill_node(node: Node) -> DrillReport:
+        await meet_for_work(node)
+        [service] = (await images.send_to(node, policy.build.budgets)).services
+        return await _drill_on(node, policy, service.image)
+
+    reports = (await on_each_node(await as_root_if_allowed(address), drill_node)).values()
+    return DrillReport(
+        all(report.passed for report in reports),
+        ", ".join(dict.fromkeys(report.isolation for report in reports)),
+        ", or ".join(dict.fromkeys(report.alerts_to for report in reports)),
+        tuple(step for report in reports for step in report.steps),
+    )
 
 
 async def drill(policy: Policy, image: str = DEFAULT_IMAGE) -> DrillReport:
     """Each trigger gets a run of its own in which the others only record, so that none can stop the cell first."""
-    if isinstance(remote := chosen_warden(), Remote):
+    if address := named_address():
+        if isinstance(address, ClusterAddress):
+            return await _drill_nodes(address, policy, image)
+        await meet_for_work(remote := remote_at(address))  # one that is out of use must not get the policy's secrets
+        await ensure_image(image, policy=policy)
         return await _drill_on(remote, policy, image)
     async with run_under(policy, conditions={"drill": True}) as run:
         held = run._policy  # as the host's policy leaves it
@@ -101,10 +129,13 @@ async def drill(policy: Policy, image: str = DEFAULT_IMAGE) -> DrillReport:
             step = await _step(name, policy, held.model_copy(update={"isolation": isolation}), image, port)
             steps.append(replace(step, isolation=isolation))
     alerts_to = "the webhook" if _has_webhook(run.evidence) else "this terminal and the warden's log: no webhook is set"
+    return DrillReport(_has_passed(steps), ", ".join(isolations), alerts_to, tuple(steps))
+
+
+def _has_passed(steps: Sequence[Step]) -> bool:
     # A trigger that only records has no response to rehearse, so leaving it out is no gap.
     gap = any(step.result == "not drilled" and step.action != "record" for step in steps)
-    passed = not gap and all(step.result != "failed" for step in steps)
-    return DrillReport(passed, ", ".join(isolations), alerts_to, tuple(steps))
+    return bool(steps) and not gap and all(step.result != "failed" for step in steps)
 
 
 def _has_webhook(folder: Path) -> bool:
@@ -227,7 +258,7 @@ def _timed(step: Step, folder: Path, cell: str, notices: list[Message]) -> Step:
     missing = [key.removesuffix("_ms") for key, (due, moment) in expected.items() if due and not moment]
     times = {key: round((moment - began) / 1e6, 1) for key, moment in moments.items()}
     detail = f"no {missing[0]} was seen" if missing else ""
-    return Step(step.name, step.action, step.result, detail, **times, evidence=None, isolation=None)
+    return Step(step.name, step.action, step.result, detail, **times, evidence=None, isolation=None, host=None)
 
 
 async def _aftermath(run: str, folder: Path, cell: Cell) -> str | None:

@@ -1,5 +1,7 @@
 """An incident's account and a drill's result, for the terminal."""
 
+import itertools
+
 from stockade.engine.framing import Message
 from stockade.host.drill import DrillReport, Step
 from stockade.report.terminal import console, printable, table
@@ -13,11 +15,14 @@ def print_drill(report: DrillReport) -> None:
     def shown(milliseconds: float | None) -> str:
         return "" if milliseconds is None else f"{milliseconds:.0f} ms"
 
-    rows = (
-        [step.name, step.isolation, step.action, step.result, *map(shown, _times(step)), step.detail]
-        for step in report.steps
-    )
-    console().print(table(("trigger", "isolation", "action", "result", "detect", "alert", "stop", ""), rows))
+    for host, steps in itertools.groupby(report.steps, lambda step: step.host):
+        rows = (
+            [step.name, step.isolation, step.action, step.result, *map(shown, _times(step)), step.detail]
+            for step in steps
+        )
+        if host:
+            console().rule(printable(host))
+        console().print(table(("trigger", "isolation", "action", "result", "detect", "alert", "stop", ""), rows))
     print(printable(f"Times run from the start of the action. Alerts went to {report.alerts_to}."))
     print(printable(f"The drill {'passed' if report.passed else 'DID NOT PASS'} on {report.isolation}."))
 
@@ -35,7 +40,7 @@ def print_incident(result: Message) -> None:
         kept = [
             f"{cell['evidence']}/captures/{each['file']}"
             if "sha256" in each
-            else f"NOT {each['file']}: {each['error']}"
+            else f"NOT {each['file']}: {each.get('error')}"
             for each in cell["captures"]
         ]
         unnamed = "any that were issued" if cell.get("withheld") else "none were issued"

@@ -1,6 +1,8 @@
 """What another host last said of itself, kept so that a plan can be read as that host would read it."""
 
 import platform
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
@@ -30,6 +32,14 @@ class HostNote(Frozen):
 class ClusterNote(Frozen):
     version: Literal[1] = 1
     image_node: str  # where this user's images are pulled and built
+
+
+@dataclass(frozen=True)
+class HostCheck:
+    """Something that a plan requires of every other host that gets a cell."""
+
+    what: Literal["assured", "drilled"]
+    passed: Collection[str]  # their identities
 
 
 def identity_of(key: object, configuration: object) -> str:

@@ -116,6 +116,17 @@ def host_restored() -> Iterator[None]:
             os.environ[HOST_VARIABLE] = before
 
 
+@contextlib.contextmanager
+def narrower_host_kept() -> Iterator[None]:
+    """A plan that is adopted within this yields to a variable that names its host by another account, or one node."""
+    before = named_address()
+    yield
+    if before and (after := named_address()):
+        whole = before.at(None) if isinstance(before, ClusterAddress) else before
+        if after.name in (before.name, whole.name):
+            os.environ[HOST_VARIABLE] = str(before)
+
+
 def client_home() -> Home:
     """The user's own state. It is laid out as a warden's home is, as far as it goes."""
     return Home(Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "stockade").absolute())

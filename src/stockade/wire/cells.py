@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 from stockade.spec.cell.cell import CellSpec, Labels
 from stockade.spec.policy.microvm import Isolation
 from stockade.wire.accounts import Facts, Summary
-from stockade.wire.message import Answer, Done, LeaseRequest, Reply, Request
+from stockade.wire.message import Answer, Done, LeaseRequest, Reply, Request, Seconds
 from stockade.wire.notes import WindowSize
 
 
@@ -93,7 +93,7 @@ class LiveCell(CellRow):
     uid: int
     isolation: str
     services: list[str]
-    age_seconds: float
+    age_seconds: Seconds
     memory_bytes: int
     cpu_seconds: float
     disk_bytes: int

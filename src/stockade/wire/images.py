@@ -7,7 +7,7 @@ from stockade.spec.cell.image import ImageConfig
 from stockade.spec.cell.manifests import MAX_LAYERS, Digest
 from stockade.spec.policy.build import BuildBudgets
 from stockade.spec.quantities import Duration, Size
-from stockade.wire.message import Answer, Reply, Request
+from stockade.wire.message import Answer, Reply, Request, Seconds
 
 MAX_FOLDERS = 32
 
@@ -86,7 +86,7 @@ class AliasImage(Request[Aliases]):
 class ListedImage(StoredImage):
     own_bytes: int  # in layers that no other listed image has
     shared_bytes: int
-    last_used: float
+    last_used: Seconds
     owner: int
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stockade.engine.framing import Message
 from stockade.spec.document import Frozen, explain
+
+Seconds = Annotated[float, Field(gt=-1e11, lt=1e11)]  # which a date or a length of time can hold
 
 
 class Reply(BaseModel):

@@ -22,6 +22,7 @@ from stockade.wire.failures import WardenGoneError
 from stockade.wire.guest import CheckGuest
 from stockade.wire.images import StoredImage
 
+_CHOOSING_S = 120  # which may include a trial boot
 _chosen: RunVar[dict[ClusterAddress, Node]] = RunVar("chosen")
 _turns: RunVar[defaultdict[ClusterAddress, anyio.Lock]] = RunVar("turns")  # to choose in a cluster, or send to a node
 
@@ -42,7 +43,7 @@ async def _choose(cluster: ClusterAddress) -> Node:
     nodes, usual = await nodes_of(cluster), (noted := noted_image_node(cluster)) and Node(noted)
     failed: dict[Node, StockadeError] = {}
     if usual and usual in nodes:
-        met, failed = await on_each([usual], meet_for_work)
+        met, failed = await on_each([usual], meet_for_work, _CHOOSING_S)
         if met:
             return usual
 
@@ -51,7 +52,8 @@ async def _choose(cluster: ClusterAddress) -> Node:
         return bool((await ask(CheckGuest(), home=node)).monitor)
 
     # A build needs a microVM where its cell would get one.
-    fit, unfit = await on_each((node for node, is_ready in nodes.items() if is_ready and node not in failed), has_kvm)
+    ready = (node for node, is_ready in nodes.items() if is_ready and node not in failed)
+    fit, unfit = await on_each(ready, has_kvm, _CHOOSING_S)
     if not fit:
         errors = list((failed | unfit).values())
         reasons = " ".join(error.message for error in errors[:5]) or "None of their doors is ready."
@@ -73,8 +75,9 @@ class CellImages:
         self._spec, self._source, self._originals = spec, source, originals
 
     @classmethod
-    async def of(cls, spec: CellSpec, cluster: ClusterAddress) -> "CellImages":
-        source, names = await image_node(cluster), dict.fromkeys(service.image for service in spec.services)
+    async def of(cls, spec: CellSpec, address: ClusterAddress) -> "CellImages":
+        source = Node(address) if address.node else await image_node(address)
+        names = dict.fromkeys(service.image for service in spec.services)
         return cls(spec, source, {name: await ask(DescribeOriginal(reference=name), home=source) for name in names})
 
     async def send_to(self, node: Node, budgets: BuildBudgets) -> CellSpec:

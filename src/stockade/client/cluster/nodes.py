@@ -1,5 +1,6 @@
 """A node's warden, which is reached by `kubectl exec` into its door: an unprivileged pod that sees only its socket."""
 
+import math
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -21,13 +22,6 @@ _LONGEST_DIAL_S = 30
 @dataclass(frozen=True)
 class Node(Remote):
     address: ClusterAddress
-
-    @property
-    def name(self) -> str:
-        return self.address.name
-
-    def __str__(self) -> str:
-        return str(self.address)
 
     async def command(self) -> list[str]:
         if not (found := await _doors(self.address, fieldSelector=f"spec.nodeName={self.address.node}")):
@@ -66,15 +60,21 @@ async def _doors(cluster: ClusterAddress, **query: str) -> list[Pod]:
 
 
 async def on_each(
-    nodes: Iterable[Node], work: Callable[[Node], Awaitable[T]]
+    nodes: Iterable[Node], work: Callable[[Node], Awaitable[T]], patience_s: float = math.inf
 ) -> tuple[dict[Node, T], dict[Node, StockadeError]]:
-    """All at once. It gives what each came to, in their order, and what kept the rest from it."""
+    """All at once. It gives what each came to, in their order, and what kept the rest from it.
+
+    `patience_s` is for a node that goes on beating and never answers.
+    """
     nodes, done, failed = list(nodes), dict[Node, T](), dict[Node, StockadeError]()
 
     async def attempt(node: Node) -> None:
         try:
             await node.dial()
-            done[node] = await work(node)
+            with anyio.move_on_after(patience_s):
+                done[node] = await work(node)
+                return
+            raise HostError(f"{node.name} did not answer in {patience_s:g} s.")
         except StockadeError as error:
             failed[node] = error
 

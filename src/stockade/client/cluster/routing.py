@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import anyio
-
 from stockade.client.cluster.images import image_node
 from stockade.client.cluster.nodes import Node, nodes_of, on_each
 from stockade.client.transport import needs_one_node
@@ -26,7 +24,7 @@ _TO_IMAGE_NODE = (
     *(images.OfImage, images.ImportImage, images.FindMissingLayers, images.NameImage, images.AliasImage),
     *(images.ListImages, OfRecipe, DescribeHost, Ping),
 )
-_LOOKING_S, _WORKING_S = 20, 1800  # a node may go on beating and never answer
+_LOOKING_S, _WORKING_S = 20, 1800
 _cells: dict[tuple[str, str], Node] = {}  # by the cluster's name and the cell's id
 
 
@@ -91,12 +89,7 @@ async def ask_each(request: Request[Answer], cluster: ClusterAddress) -> dict[No
 async def _ask_within(
     seconds: float, request: Request[Answer], nodes: Iterable[Node]
 ) -> tuple[dict[Node, Answer], dict[Node, StockadeError]]:
-    async def one(node: Node) -> Answer:
-        with anyio.move_on_after(seconds):
-            return await ask(request, home=node)
-        raise HostError(f"{node.name} did not answer in {seconds:g} s.")
-
-    return await on_each(nodes, one)
+    return await on_each(nodes, lambda node: ask(request, home=node), seconds)
 
 
 def _unknown(name: str, cluster: ClusterAddress, failed: dict[Node, StockadeError]) -> StockadeError:

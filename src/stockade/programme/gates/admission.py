@@ -12,6 +12,7 @@ from stockade.programme.gates.records import Override, folder_of, keep, sealed
 from stockade.programme.gates.signers import sign_offs
 from stockade.programme.gates.status import phase_status
 from stockade.spec.document import parse
+from stockade.spec.host_note import HostCheck
 from stockade.spec.plan.gates import GATES_KEY
 from stockade.spec.plan.plan import Plan
 from stockade.spec.plan.scope import scope_of
@@ -23,7 +24,7 @@ class Admission:
     metadata: dict[str, Any]  # for the log
     conditions: dict[str, Any]  # for the evidence, where they bind the log to its scope
     notice: str | None = None
-    hosts: tuple[str, ...] | None = None  # that were assured, if the plan insists on it
+    checks: tuple[HostCheck, ...] = ()
 
 
 def admit(plan_path: Path, plan: Plan, reason: str | None = None, by: str | None = None) -> Admission:
@@ -66,7 +67,7 @@ def admit(plan_path: Path, plan: Plan, reason: str | None = None, by: str | None
         {GATES_KEY: {"version": 1, "scope": scope.model_dump(mode="json"), "required": required, "override": document}},
         {"gates": {"scope": scope.digest(), "required": required, "override": summary, "signed": signed}},
         notice,
-        boundary.hosts if boundary and "boundary" not in closed else None,
+        (HostCheck("assured", boundary.hosts),) if boundary and "boundary" not in closed else (),
     )
 
 

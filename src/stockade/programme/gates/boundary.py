@@ -40,7 +40,7 @@ def _assured(case: Case, isolation: str, host: str | None, host_name: str) -> Ch
     """Assurance speaks for one host as it was then. `host` is its identity."""
     claim = f"Every probe holds under {isolation}" + f" on {host_name}" * bool(host)
     command = case.command(f"stockade assure --policy {{plan}} --isolation {isolation} --out {{folder}}/assurance")
-    command += "  # as root" + f" on {host_name}" * bool(host)
+    command += "  # as an operator" if host_name.startswith("k8s:") else "  # as root" + f" on {host_name}" * bool(host)
     other_hosts = False
     latest: dict[object, Result] = {}  # a result on one image or compose file does not undo that on another
     standing_breaches: dict[tuple[object, str], None] = {}

@@ -20,6 +20,7 @@ from stockade.programme.gates.parity import same_as_docker
 from stockade.programme.gates.records import Check
 from stockade.programme.gates.results import Log
 from stockade.spec.digests import digest_of
+from stockade.spec.hosts import kept_nodes, named_cluster
 from stockade.spec.plan.gates import Phase
 from stockade.spec.plan.scope import MONITOR
 
@@ -28,8 +29,9 @@ def _stack(case: Case) -> Iterator[Check]:
     claim = "The plan runs to its end, watched throughout, and its cells are destroyed"
     for arm, log in case.latest_runs(every_sample=False).items():
         yield _ran(case, claim + f" ({arm})" * bool(arm), log, errors_fail=True)
-    for isolation in case.isolations():
-        yield _drilled(case, isolation)
+    for host in _hosts_to_drill(case):
+        for isolation in case.isolations():
+            yield _drilled(case, isolation, host)
     if case.plan.gates.require_parity:
         yield same_as_docker(case)
 
@@ -54,13 +56,24 @@ def _ran(case: Case, claim: str, log: Log | None, *, errors_fail: bool) -> Check
     return Check(claim=claim, outcome="pass", observed=observed)
 
 
-def _drilled(case: Case, isolation: str) -> Check:
-    claim = f"Each armed trigger and the kill switch work under {isolation}"
+def _drills(case: Case) -> Iterator[list[Step]]:
+    for each in case.receipts("drill"):
+        yield TypeAdapter(list[Step]).validate_python(each.receipt.result["steps"])
+
+
+def _hosts_to_drill(case: Case) -> list[str | None]:
+    """None is this machine. A node that failed its drill counts although it has yet to get a cell."""
+    nodes = {node.name for node in kept_nodes(cluster)} if (cluster := named_cluster()) else set()
+    drilled = (step.host for steps in _drills(case) for step in steps if step.host in nodes)
+    return list(dict.fromkeys([*(identity and name for identity, name in case.hosts().items()), *drilled]))
+
+
+def _drilled(case: Case, isolation: str, host: str | None) -> Check:
+    claim = f"Each armed trigger and the kill switch work under {isolation}" + f" on {host}" * bool(host)
     command = case.command(f"stockade incident drill --policy {{plan}} --isolation {isolation} --out {{folder}}")
     steps: list[Step] = []
-    for each in case.receipts("drill"):
-        drilled = TypeAdapter(list[Step]).validate_python(each.receipt.result["steps"])
-        steps = [step for step in drilled if isolation in ("auto", step.isolation)] or steps
+    for drilled in _drills(case):
+        steps = [step for step in drilled if step.host == host and isolation in ("auto", step.isolation)] or steps
     if failed := [f"{step.name} ({step.detail})" for step in steps if step.result == "failed"]:
         return Check(claim=claim, outcome="fail", observed=f"Failed: {listed(failed)}.", command=command)
     if not (passed := {step.name for step in steps if step.result == "passed"}):

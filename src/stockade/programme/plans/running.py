@@ -77,7 +77,7 @@ def _run_arm(
     with contextlib.ExitStack() as stack:
         conditions = {"plan": record, **admission.conditions}
         stack.enter_context(
-            briefed(vetted.policy, conditions, arm, lambda run: programme.note_run(arm, run.evidence), admission.hosts)
+            briefed(vetted.policy, conditions, arm, lambda run: programme.note_run(arm, run.evidence), admission.checks)
         )
         stack.enter_context(guarding(plan))
         if evaluation.stall_repeats:

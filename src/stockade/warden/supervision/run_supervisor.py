@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import stockade
 from stockade.errors import CellStoppedError, HostError
 from stockade.evidence.events import KINDS, RINGS, Fields
-from stockade.evidence.minimise import MASK, minimise
+from stockade.evidence.minimise import MASK, ROOMY, minimise
 from stockade.spec.cell.needs import cells_at_once
 from stockade.spec.home import Home
 from stockade.spec.policy.host_policy import refuse_roots_keys
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from stockade.cell.cell import Cell
 
 TICK_S = 0.5
-_ROOMY = {"characters": 60_000, "longest": 8000}  # for what an operator wrote, not a guest
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +63,8 @@ class RunSupervisor:
             stated["response"]["webhook"] = f"{urlsplit(webhook).scheme}://{urlsplit(webhook).netloc}/{MASK}"
         versions = {"stockade": stockade.__version__, "kernel": platform.release(), "python": platform.python_version()}
         fields = {"run": self.run_id, "uid": self.uid, "host": platform.node(), "versions": versions}
-        fields |= {"policy_digest": self.policy.digest(), "policy": minimise(stated, **_ROOMY)}
-        self.record.add(None, "run.start", fields | {"conditions": minimise(self.conditions, **_ROOMY)})
+        fields |= {"policy_digest": self.policy.digest(), "policy": minimise(stated, **ROOMY)}
+        self.record.add(None, "run.start", fields | {"conditions": minimise(self.conditions, **ROOMY)})
         wall_clock = self.policy.budgets.run.wall_clock
         overrun = self._meter.overrun("wall_clock", wall_clock)
         self._deadline = asyncio.get_running_loop().call_later(wall_clock, self._exceed_run, overrun)
@@ -115,7 +114,7 @@ class RunSupervisor:
             cell.gateway.look_for(value, path)
         self.supervisors[cell.id] = CellSupervisor(cell, self.policy, self.record, self._rules)
         fields = cell.labels.model_dump() | {"isolation": cell.isolation, "facts": cell.facts}
-        self.record.add(cell.id, "cell.start", minimise(fields, **_ROOMY))
+        self.record.add(cell.id, "cell.start", minimise(fields, **ROOMY))
 
     def observe(self, cell: "Cell", kind: str, ring: str, fields: Fields) -> None:
         supervisor = self.supervisors.get(cell.id)
@@ -191,7 +190,7 @@ class RunSupervisor:
         supervisor = self.supervisors.pop(cell.id)
         self._read_gateway(supervisor)
         summary = {"run": self.run_id, "cell": cell.id, **supervisor.finish(teardown, died)}
-        self.record.add(cell.id, "cell.end", minimise(summary | {"exposure": self.exposure(supervisor)}, **_ROOMY))
+        self.record.add(cell.id, "cell.end", minimise(summary | {"exposure": self.exposure(supervisor)}, **ROOMY))
         summary |= {"version": VERSION, "evidence": str(self.record.folder), "head": self.record.head}
         supervisor.summary.set_result(summary)
         return summary
