@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from inspect_ai import eval
 from inspect_ai.log import read_eval_log
 
@@ -77,6 +78,20 @@ def test_a_named_isolation_is_the_one_that_runs(folder):
     found = pinned("parity", printed)
     assert (status, found["isolations"]) == (0, ["gvisor"])
     assert [read_eval_log(log, header_only=True).eval.config.max_samples for log in found["logs"]] == [1, 1]
+
+
+def test_a_plans_settings_hold_on_both_sides(folder):
+    assert stockade("init", "plan.yaml", "--benchmark", "intercode", "--model", "mockllm/model")[0] == 0
+    plan = yaml.safe_load(Path("plan.yaml").read_text())
+    plan["evaluation"] |= {"task": "trial.py", "task_args": {"scripted": True}, "samples": ["plain"], "attempts": 1}
+    plan["evaluation"] |= {"scaffold": "task", "scaffold_args": {}, "generation": {"seed": 7}, "token_budget": 5000}
+    plan["containment"]["policy"] = {}
+    plan["containment"]["monitoring"] = plan["containment"]["stop_on"] = ["sensor_loss"]
+    Path("plan.yaml").write_text(yaml.safe_dump(plan))
+    status, printed = stockade("parity", "plan.yaml", "--baseline", "container", "--candidate", "gvisor", "--json")
+    logs = [read_eval_log(log) for log in pinned("parity", printed)["logs"]]
+    assert status == 0
+    assert [(log.plan.config.seed, log.eval.config.token_limit, len(log.samples)) for log in logs] == [(7, 5000, 1)] * 2
 
 
 @pytest.mark.parametrize(
