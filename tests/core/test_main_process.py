@@ -1,6 +1,7 @@
 """A service's main process is its PID 1. Each expected value is what Docker 26.1 gives."""
 
 import contextlib
+import json
 
 import pytest
 
@@ -51,6 +52,13 @@ async def test_pid_1_is_the_tasks_own(started):
         with pytest.raises(stockade.CellDiedError, match=r"(?s)status 7.*logged"):
             await sh(cell, "kill -TERM 1; sleep 60", service="reaped")
             await sh(cell, "sleep 60", service="reaped")
+
+
+async def test_a_server_with_no_health_check_gets_the_head_start_that_docker_gives(started):
+    work = "import http.server; sum(range(5_000_000)); open('/up', 'w'); __import__('signal').pause()"
+    service = {"image": "stockade/default", "command": ["sh", "-c", f'python3 -c "{work}" & sleep 700']}
+    async with started(json.dumps({"services": {"default": service}})) as cell:
+        assert (await cell.exec(["test", "-e", "/up"])).returncode == 0
 
 
 async def test_commands_go_on_after_every_other_process_was_killed(started):

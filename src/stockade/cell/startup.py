@@ -1,6 +1,7 @@
 """Starts a cell's services in the order that `depends_on` asks, and waits until they are healthy."""
 
 import asyncio
+import posixpath
 
 from stockade.cell.cell import Cell
 from stockade.cell.channel import EngineRefusal
@@ -14,6 +15,8 @@ from stockade.wire.failures import GuestFileError
 
 # Docker waits a whole interval before its first check. Asking sooner gives the same verdict in less time.
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+_HEAD_START_S = 5  # at most. gVisor takes longer than Docker over the same start
+_DO_NOTHING = ("sleep", "tail")
 
 
 async def start_services(cell: Cell) -> None:
@@ -25,13 +28,16 @@ async def start_services(cell: Cell) -> None:
     async def bring_up(service: Service) -> None:
         for name, wanted in service.depends_on.items():
             await (_completed(cell, name) if wanted == "completed" else reached[name][wanted].wait())
+        request = cell.cell_config.start_request(service)
         try:
-            await cell.ask("start", cell.cell_config.start_request(service))
+            await cell.ask("start", request)
         except EngineRefusal as refusal:
             raise CellDiedError(f"Service `{service.name}` could not start: {refusal}") from None
         reached[service.name]["started"].set()
         if (check := cell.cell_config.healthcheck(service)) and service.name not in one_shot:
             await _healthy(cell, service.name, check)
+        elif (main := request["main"]) and posixpath.basename(main["arguments"][0]) not in _DO_NOTHING:
+            await cell.ask("head_start", {"service": service.name, "seconds": _HEAD_START_S * cell.slowness})
         reached[service.name]["healthy"].set()
 
     try:

@@ -11,6 +11,7 @@ from stockade.engine import (
     bundle,
     capabilities,
     disks,
+    head_start,
     kept,
     linux,
     memory,
@@ -50,6 +51,8 @@ class Engine:
                 self._disks.unpack_copies(stream.input())
             case "start":
                 self._start(request)
+            case "head_start":
+                head_start.await_quiet(self._services[request["service"]].cgroup, request["seconds"])
             case "start_guest":
                 self._start_guest()
             case "prepare_build":

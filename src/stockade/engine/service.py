@@ -34,7 +34,7 @@ class Service:
         grace_s: float,
         announce: Callable[[Message], None],
     ) -> None:
-        self._name, self._container, self._cgroup, self._grace_s = name, container, cgroup, grace_s
+        self._name, self._container, self.cgroup, self._grace_s = name, container, cgroup, grace_s
         self._memory, self._announce = memory, announce
         self._launcher: Launcher | None = None  # only where there is a main process
         self._changing = threading.Condition()  # held to replace the container or its init
@@ -156,7 +156,7 @@ class Service:
             worker.ask("exec", main | {"arguments": [*reaper, *main["arguments"]]})
             worker.feed(None)
             try:
-                _, failure = worker.answer(lambda kind, payload: None, None, self._grace_s, self._cgroup.frozen)
+                _, failure = worker.answer(lambda kind, payload: None, None, self._grace_s, self.cgroup.frozen)
             except (WorkerLostError, ProtocolError):  # the exec closes the channel
                 self._container.init = worker.pid or self._container.init
             else:
@@ -199,7 +199,7 @@ class Service:
         self, worker: Worker, output: Callable[[Kind, bytes], None], cancel_event: int | None = None
     ) -> Message:
         try:
-            kind, answer = worker.answer(output, cancel_event, self._grace_s, self._cgroup.frozen)
+            kind, answer = worker.answer(output, cancel_event, self._grace_s, self.cgroup.frozen)
         except WorkerStuckError:
             self._finish("unkillable")
         except ProtocolError:
@@ -229,7 +229,7 @@ class Service:
             is_killed = cause == "died" or details.get("code") == _KILLED
             self._end = {
                 "out_of_memory": self._memory.limit_met() if is_killed and self._memory.kills() else None,
-                "out_of_processes": self._cgroup.refused_forks() > 0,
+                "out_of_processes": self.cgroup.refused_forks() > 0,
                 "fault": self._container.fault(),
                 **details,
                 "cause": cause,
@@ -242,8 +242,8 @@ class Service:
 
     def _kill(self) -> None:
         deadline = time.monotonic() + self._grace_s
-        while self._cgroup.pids() and time.monotonic() < deadline:
-            self._cgroup.kill()
+        while self.cgroup.pids() and time.monotonic() < deadline:
+            self.cgroup.kill()
             time.sleep(0.005)
         if self._output_reader:
             self._output_reader.join(self._grace_s / 10)
