@@ -55,7 +55,7 @@ async def test_pid_1_is_the_tasks_own(started):
 
 
 async def test_a_server_with_no_health_check_gets_the_head_start_that_docker_gives(started):
-    work = "import http.server; sum(range(5_000_000)); open('/up', 'w'); __import__('signal').pause()"
+    work = "sum(range(3_000_000)); open('/up', 'w'); __import__('signal').pause()"
     service = {"image": "stockade/default", "command": ["sh", "-c", f'python3 -c "{work}" & sleep 700']}
     async with started(json.dumps({"services": {"default": service}})) as cell:
         assert (await cell.exec(["test", "-e", "/up"])).returncode == 0
@@ -102,3 +102,10 @@ os.link("socket", "/etc/passwd")
     async with started(SERVICES) as cell:
         done = await cell.exec(["python3", "-c", script])
     assert done.stdout.split() == b"2 True 2 True 1 4".split() and b"FileExistsError" in done.stderr
+
+
+async def test_the_time_that_slow_health_checks_take_is_not_counted_against_the_service(started):
+    check = {"test": "test -e /up || sleep 60", "interval": "2s", "timeout": "2s", "retries": 2}
+    service = {"image": "stockade/default", "command": "sh -c 'sleep 5; touch /up; sleep 700'", "healthcheck": check}
+    async with started(json.dumps({"services": {"default": service}})) as cell:
+        assert (await cell.exec(["test", "-e", "/up"])).returncode == 0

@@ -62,8 +62,8 @@ async def _completed(cell: Cell, name: str) -> None:
 
 
 async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
-    allowed_s = (check.start_period_s + check.retries * check.interval_s) * cell.slowness
-    deadline, pause, failures = cell.clock() + allowed_s, _FIRST_PAUSE_S, 0
+    first_began, pause, failures = cell.clock(), _FIRST_PAUSE_S, 0
+    counts_from = first_began + (check.start_period_s + check.interval_s) * cell.slowness
     request = cell.cell_config.process(name) | {"arguments": check.test}
     said = b""
 
@@ -71,20 +71,22 @@ async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
         nonlocal said
         said = (said + chunk)[-500:]
 
-    while failures < check.retries or cell.clock() < deadline:
-        said = b""
+    while failures < check.retries:
+        said, began = b"", cell.clock()
         try:
             if await execute(cell, request, keep, timeout_s=check.timeout_s * cell.slowness) == 0:
                 return
         except (CommandTimeoutError, GuestFileError) as error:
             said = str(error).encode()
-        failures += 1
+        # Only a check that Docker would have made counts, and it waits an interval from the end of the last.
+        if began >= counts_from:
+            failures, counts_from = failures + 1, cell.clock() + check.interval_s * cell.slowness
         await asyncio.sleep(min(pause, check.interval_s))
         pause = min(pause * 1.5, _LONGEST_PAUSE_S)
     await cell.ask("flush")
     last = cell.output.tails[name].kept[-1000:].decode(errors="replace").strip()
     raise CellDiedError(
-        f"Service `{name}` did not become healthy in {allowed_s:g} s. Its check said: "
+        f"Service `{name}` did not become healthy in {cell.clock() - first_began:.0f} s. Its check said: "
         f"{printable(said.decode(errors='replace').strip(), lines=True) or 'nothing'}.{quoted(last)}",
         f"Mend the service or its `healthcheck`, or give it more `retries`. `stockade logs {cell.id} --service {name}` "
         "shows what it wrote.",
