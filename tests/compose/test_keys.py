@@ -1,9 +1,12 @@
 """Keys whose meaning takes more than copying a value. Each expected value is what Docker Compose 2.26 gave."""
 
+import json
+
 import pytest
 
 from stockade.errors import InputError
 from stockade.spec.cell.cell import Healthcheck, TextFile
+from stockade.spec.cell.image import ImageConfig
 from tests.compose.projects import project, with_keys
 
 SCALARS = {
@@ -127,3 +130,55 @@ def test_older_ways_to_say_a_limit_or_a_restart_are_read(tmp_path):
     keys = "cpu_quota: 50000, deploy: {replicas: 1, restart_policy: {condition: on-failure, max_attempts: 2}}"
     service = only(with_keys(tmp_path, keys))
     assert (service.cpus, service.restart, service.max_restarts) == (0.5, "on-failure", 2)
+
+
+@pytest.mark.parametrize(
+    ("written", "words"),
+    [
+        ("sleep infinity; echo x", ["sleep", "infinity"]),
+        ("nginx && tail -f x", ["nginx"]),
+        ("python app.py > /log 2>&1", ["python", "app.py"]),
+        ("python app.py 2>/log", ["python", "app.py"]),
+        ("echo a1>b", ["echo", "a1"]),
+        ("echo a|b", ["echo", "a"]),
+        ("""sh -c 'a; b' "c | d" e\\&f""", ["sh", "-c", "a; b", "c | d", "e&f"]),
+        (r"""sh -c "b\.c \"q\" \\" 'p\nq' a#b""", ["sh", "-c", 'b.c "q" \\', r"p\nq", "a#b"]),
+        ('sh -c "one \\\n  two"\nthree', ["sh", "-c", "one \n  two", "three"]),
+        ("echo `a b` $$(c d) '' \"\" e", ["echo", "`a b`", "$(c d)", "", "", "e"]),
+    ],
+)
+def test_a_command_is_split_as_compose_splits_it(tmp_path, written, words):
+    assert list(only(with_keys(tmp_path, f"command: {json.dumps(written)}")).command) == words
+
+
+@pytest.mark.parametrize(
+    ("keys", "arguments"),
+    [
+        ("command: []", ["entry", "run"]),
+        ("entrypoint: []", ["run"]),
+        ("entrypoint: ''", ["run"]),
+        ("entrypoint: [''], command: own", ["own"]),
+        ("entrypoint: own", ["own"]),
+    ],
+)
+def test_an_empty_command_or_entry_point_leaves_what_docker_leaves(tmp_path, keys, arguments):
+    image = ImageConfig(entrypoint=("entry",), command=("run",))
+    assert image.arguments(only(with_keys(tmp_path, keys))) == arguments
+
+
+def test_an_env_files_backslashes_and_a_bare_name_over_it(tmp_path):
+    (tmp_path / "a.env").write_text("\n".join(["A=one", r'B="\$A \\$A"', r"C='a\'b\\c'", "DROPPED=1"]))
+    loaded = with_keys(tmp_path, "env_file: a.env, environment: [DROPPED]")
+    assert only(loaded).environment == {"A": "one", "B": r"$A \one", "C": r"a'b\\c"}
+
+
+def test_binds_that_overlap_on_the_host_are_said_to_be_apart(tmp_path):
+    (tmp_path / "site/uploads").mkdir(parents=True)
+    text = (
+        "services: {default: {image: a, volumes: ['./site/uploads:/out%s']}, web: {image: a, volumes: [./site:/w:ro]}}"
+    )
+    said = "`uploads` and `site` are separate copies"
+    assert [any(said in each for each in project(tmp_path, text % mode).notices) for mode in ("", ":ro")] == [
+        True,
+        False,
+    ]

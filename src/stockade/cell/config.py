@@ -162,11 +162,7 @@ class CellConfig:
     def _main(self, service: Service) -> Message | None:
         if service.idle:
             return None
-        image = self.images[service.name].config
-        # As under Docker, a new entry point also discards the image's command.
-        inherited = (image.entrypoint, image.command) if service.entrypoint is None else (service.entrypoint, ())
-        arguments = [*inherited[0], *(inherited[1] if service.command is None else service.command)]
-        if not arguments:
+        if not (arguments := self.images[service.name].config.arguments(service)):
             raise InputError(
                 f"Service `{service.name}` has no command, and neither has its image.",
                 "Give it one; `command: tail -f /dev/null` keeps it up.",

@@ -11,7 +11,8 @@ from stockade.errors import InputError
 from stockade.inputs.compose.variables import Variables
 from stockade.spec.files import read_text
 
-_OPENING_QUOTE = re.compile(r"""[^=]*=\s*(['"]?)""")
+_QUOTED = re.compile(r"""[^=]*=\s*(['"])((?:\\.|(?!\1)[^\\])*)""", re.DOTALL)
+_ESCAPES = dict(zip('abfnrtv\\"', '\a\b\f\n\r\t\v\\"', strict=True)) | {"$": "$$"}
 
 
 def read_env_file(path: Path, variables: Variables, earlier: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -22,15 +23,23 @@ def read_env_file(path: Path, variables: Variables, earlier: Mapping[str, str | 
             raise InputError(f"{path}, line {line.original.line}: not NAME=value.", "Correct or remove the line.")
         if not line.key:
             continue
-        opening = _OPENING_QUOTE.match(line.original.string)
-        if line.value is None or not opening or opening[1] == "'":
-            values[line.key] = line.value
+        # The parser's own reading of a backslash is not Compose's.
+        quoted = _QUOTED.match(line.original.string)
+        if line.value is None:
+            values[line.key] = None
+            continue
+        if quoted and quoted[1] == "'":
+            values[line.key] = _unescaped(quoted[2], {"'": "'"})
             continue
         try:
-            values[line.key] = variables.expand(line.value.replace("\\$", "$$") if opening[1] else line.value, values)
+            values[line.key] = variables.expand(_unescaped(quoted[2], _ESCAPES) if quoted else line.value, values)
         except InputError as error:
             raise InputError(f"{path}, line {line.original.line}: {error.message}", error.fix) from None
     return values
+
+
+def _unescaped(text: str, escapes: Mapping[str, str]) -> str:
+    return re.sub(r"(?s)\\(.)", lambda found: escapes.get(found[1], found[0]), text)
 
 
 def read_raw_env_file(path: Path) -> dict[str, str | None]:

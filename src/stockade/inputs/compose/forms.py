@@ -1,13 +1,17 @@
 """Compose's short forms, each rewritten as its long form so that the schema has one shape to check."""
 
 import re
-import shlex
 from typing import Any
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"([0-9]{1,18}(?:\.[0-9]{1,18})?)"
 _SPAN = _NUMBER + "(ns|us|ms|s|m|h)"
+_PIECE = re.compile(
+    r"""(?P<gap>[ \t\r\n]+)|(?P<operator>[;&|<>])|'(?P<literal>[^']*)'|"(?P<quoted>(?:\\.|[^"\\])*)\""""
+    r"""|(?P<bare>`[^`]*`|\$\([^()]*\)|\\.|[^'"\\])|(?P<open>.)""",
+    re.DOTALL,
+)
 _MOUNT_MODES = {"ro", "rw", "z", "Z", "cached", "delegated", "consistent", "nocopy"}
 
 
@@ -38,7 +42,25 @@ def one(count: int) -> int:
 
 
 def words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
+    """No shell reads the string. Compose drops all from the first bare operator on, and any backslash that escapes."""
+    if not isinstance(value, str):
+        return value
+    found: list[list[str]] = [[]]
+    for piece in _PIECE.finditer(value):
+        match piece.lastgroup:
+            case "open":
+                raise ValueError("expected every quote to be closed, and no backslash at the end")
+            case "operator":
+                if piece[0] == ">" and "".join(found[-1])[:1].isdigit():  # as in `2>`
+                    found.pop()
+                break
+            case "gap":
+                found.append([])
+            case "literal":
+                found[-1].append(piece["literal"])
+            case _:
+                found[-1].append(re.sub(r"(?s)\\(.)", r"\1", piece["bare"] or piece["quoted"]))
+    return ["".join(pieces) for pieces in found if pieces]
 
 
 def listed(value: Any) -> Any:

@@ -1,9 +1,11 @@
 """Notices for what a compose file says that has no effect in a cell, or another one."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from stockade.inputs.compose import schema
 from stockade.inputs.compose.sources import Sources
+from stockade.spec.cell.cell import Service
 
 _NO_EFFECT = {
     "ports": "nothing is published on the host, though other services reach those ports",
@@ -55,3 +57,16 @@ def of_resources(sources: Sources, used_networks: Collection[str]) -> Iterator[s
             yield f"The network `{name}` is `external`. Here each cell has its own, with only its services on it."
         if name in used_networks and network.driver_opts:
             yield f"The network `{name}`: `driver_opts` has no effect, since every network is a plain bridge."
+
+
+def of_copies(services: Sequence[Service], copies: Mapping[str, Path]) -> Iterator[str]:
+    mounts = [mount for service in services for mount in service.mounts if mount.kind == "copy"]
+    written = {copies[mount.source] for mount in mounts if mount.source and not mount.read_only}
+    bound = set(copies.values())
+    for inner in copies.values():
+        for outer in inner.parents:
+            if outer in bound and written & {inner, outer}:
+                yield (
+                    f"`{inner.name}` and `{outer.name}` are separate copies here, though the one lies in the other, "
+                    "so a write to one does not show in the other. Bind the same folder in both places."
+                )

@@ -13,7 +13,7 @@ from stockade.inputs.compose.builds import ImageBuild, read_build, suppliers
 from stockade.inputs.compose.env_files import read_env_file
 from stockade.inputs.compose.isolations import Choice, possible_isolations
 from stockade.inputs.compose.networking import translate_network
-from stockade.inputs.compose.no_effect import of_resources
+from stockade.inputs.compose.no_effect import of_copies, of_resources
 from stockade.inputs.compose.services import Translator
 from stockade.inputs.compose.sources import Declared, HostFiles, Sources, located
 from stockade.inputs.compose.unsupported import Survey
@@ -128,7 +128,7 @@ def _load(
         wired = not (sources.waiting_networks or any(each.waiting & _WIRING for each in chosen.values()))
         isolations, taken = possible_isolations(spec, policy, labels, has_sample=metadata is not None, wired=wired)
         notices += taken
-    notices += of_resources(sources, used)
+    notices += [*of_resources(sources, used), *of_copies(services, translator.copies)]
     if builds and policy.build.egress == Egress() and not policy.build.mirror:
         notices.append(
             "Builds have no internet; name what a Dockerfile downloads from under `build.egress.allow`, or set "

@@ -33,9 +33,9 @@ class Translator:
         service, limits = declared.service, declared.service.deploy.resources.limits
         _check_platform(service.platform)
         notices = list(no_effect.of_service(service))
-        if service.entrypoint == () and not service.command and "command" not in declared.waiting:
+        if service.entrypoint == ("",) and not service.command and "command" not in declared.waiting:
             raise InputError(
-                "its `entrypoint` is empty, which discards the image's command too, and it has no `command`.",
+                'its `entrypoint` is `[""]`, which discards the image\'s command too, and it has no `command`.',
                 "Give it one; `command: tail -f /dev/null` keeps it up.",
             )
         restart, max_restarts = _restart(service)
@@ -93,6 +93,7 @@ class Translator:
                 values |= (
                     read_raw_env_file(path) if file.format else read_env_file(path, self.sources.variables, values)
                 )
+        values = {key: value for key, value in values.items() if key not in declared.service.environment}
         return self.sources.variables.screen(self.filled(values)) | self.filled(declared.service.environment)
 
     def _dependencies(self, service: schema.Service) -> dict[str, str]:

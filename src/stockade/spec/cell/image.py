@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from stockade.errors import InputError
-from stockade.spec.cell.cell import Healthcheck, may_cover
+from stockade.spec.cell.cell import Healthcheck, Service, may_cover
 from stockade.spec.document import Frozen, parse
 
 _LABEL = r"[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?"
@@ -67,6 +67,12 @@ class ImageConfig(Frozen):
     user: str = ""  # empty is root
     healthcheck: Healthcheck | None = None
     volumes: tuple[str, ...] = ()
+
+    def arguments(self, service: Service) -> list[str]:
+        """The main process's, as Docker merges them. A new entry point discards the image's command, even `[""]`."""
+        entrypoint = self.entrypoint if service.entrypoint is None else service.entrypoint
+        command = service.command or (() if service.entrypoint else self.command)
+        return [*(() if entrypoint == ("",) else entrypoint), *command]
 
 
 class _DockerHealthcheck(Frozen, extra="ignore"):
