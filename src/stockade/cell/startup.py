@@ -36,7 +36,8 @@ async def start_services(cell: Cell) -> None:
         reached[service.name]["started"].set()
         if (check := cell.cell_config.healthcheck(service)) and service.name not in one_shot:
             await _healthy(cell, service.name, check)
-        elif (main := request["main"]) and posixpath.basename(main["arguments"][0]) not in _DO_NOTHING:
+        # After a health check too: it may not cover every server, and Docker would have waited an interval to run it.
+        if (main := request["main"]) and posixpath.basename(main["arguments"][0]) not in _DO_NOTHING:
             await cell.ask("head_start", {"service": service.name, "seconds": _HEAD_START_S * cell.slowness})
         reached[service.name]["healthy"].set()
 

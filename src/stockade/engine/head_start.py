@@ -1,7 +1,7 @@
 """Waits until a service that has just started stops computing.
 
-Docker takes a second or more from a container's start to its first command, and tasks with no health check count on
-that for their servers. Stockade takes milliseconds.
+Docker takes a second or more from a container's start to its first command, and tasks count on that for servers
+that no health check covers. Stockade takes milliseconds.
 """
 
 import contextlib
