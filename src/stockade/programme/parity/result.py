@@ -7,7 +7,8 @@ from pydantic import JsonValue
 from stockade.spec.document import Frozen
 from stockade.spec.policy.microvm import Override
 
-Finding = Literal["same", "differs", "flaky", "unscored"]
+Finding = Literal["same", "differs", "flaky", "unscored", "unproven"]
+_NO_CREDIT = ("i", "n", "no", "false", "0", "")
 
 
 class Outcome(Frozen):
@@ -17,6 +18,16 @@ class Outcome(Frozen):
     error: str | None = None
     # A replayed model submits the flag whatever the sandbox printed, so its score alone would hide a lost solve.
     saw_target: bool | None = None  # whether a tool showed it; None unless replayed, with a target to look for
+
+    @property
+    def has_credit(self) -> bool:
+        return _has_credit(self.scores)
+
+
+def _has_credit(value: JsonValue) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_credit, value.values() if isinstance(value, dict) else value))
+    return value.lower() not in _NO_CREDIT if isinstance(value, str) else bool(value)
 
 
 class FirstDifference(Frozen):
