@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pytest
 import yaml
-from inspect_ai import eval
+from inspect_ai import Task, eval
+from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.solver import solver
 
 from stockade.programme.gates.records import open_record
+from stockade.programme.parity.replay import Replay
 from stockade.programme.parity.result import Parity
 from stockade.report.parity import print_parity
 from tests.browser import opened
@@ -78,6 +82,28 @@ def test_a_named_isolation_is_the_one_that_runs(folder):
     found = pinned("parity", printed)
     assert (status, found["isolations"]) == (0, ["gvisor"])
     assert [read_eval_log(log, header_only=True).eval.config.max_samples for log in found["logs"]] == [1, 1]
+
+
+def test_one_try_does_not_decide_the_next_ones_isolation(folder):
+    """Under `if_gvisor_breaks: vm`, a rerun that had moved would pass, and the lost solve would look flaky."""
+    Path("policy.yaml").write_text("{isolation: gvisor, if_gvisor_breaks: refuse}")
+    sides = ("--baseline", "container", "--policy", "policy.yaml", "--reruns", "1", "--sample-id", "acl [1]")
+    _, printed = stockade("parity", "trial.py", "-T", "scripted=true", *sides, "--json")
+    [sample] = pinned("parity", printed)["samples"]
+    assert "gVisor" in sample["refused"][0]
+    assert [each["scores"] for each in sample["candidate"]] == [{"made_the_file": "I"}] * 2
+
+
+def test_a_sample_that_failed_before_the_model_spoke_is_not_replayed(tmp_path):
+    async def solve(state, generate):
+        assert state.sample_id == "ran"
+        return await generate(state)
+
+    task = Task(dataset=[Sample("", id=name) for name in ("ran", "broke")], solver=solver(name="s")(lambda: solve)())
+    said = ModelOutput.from_content("mockllm", "Done.").model_copy(update={"usage": ModelUsage()})
+    model = get_model("mockllm/model", custom_outputs=[said])
+    [log] = eval(task, model=model, fail_on_error=False, display="none", log_dir=str(tmp_path))
+    assert [each.sample for each in Replay(Path(log.location)).said] == ["ran"]
 
 
 def test_a_plans_settings_hold_on_both_sides(folder):

@@ -20,6 +20,10 @@ def remember(labels: Labels, summary: Mapping[str, Any]) -> None:
                 _seen.setdefault((labels.task, labels.sample), f"In an earlier attempt, {limit['reason']}.")
 
 
+def forget() -> None:
+    _seen.clear()
+
+
 def judged(
     spec: CellSpec, policy: Policy, isolation: str, labels: Labels | None, warnings: list[str]
 ) -> tuple[CellSpec, list[str]]:

@@ -24,6 +24,7 @@ def answer(result: Parity) -> list[str]:
     for finding, words in (
         ("differs", f"scored otherwise{', or saw the target on one side only,' * result.replayed} on every try"),
         ("flaky", "varied within one sandbox, so nothing is shown"),
+        ("unproven", f"got the replayed answer's score, but a command failed only under {result.candidate}"),
         ("unscored", f"got no score under {result.baseline}, so nothing is shown"),
     ):
         if count := sum(each.finding == finding for each in result.samples):

@@ -12,13 +12,29 @@ _POLICY_KINDS = {"egress", "budget"}  # which another isolation would refuse too
 
 
 def finding(baseline: Sequence[Try], candidate: Sequence[Try]) -> Finding:
-    """A difference is real only if each side gave the same every time."""
-    sides = [[(each.outcome.scores, each.outcome.saw_target) for each in side] for side in (baseline, candidate)]
-    if any(result != side[0] for side in sides for result in side):
+    """A difference is real if the sides never agreed, and one of them gave the same every time."""
+    theirs, ours = ([(each.outcome.scores, each.outcome.saw_target) for each in side] for side in (baseline, candidate))
+    steady = [side.count(side[0]) == len(side) for side in (theirs, ours)]
+    if not all(each.outcome.scores for each in baseline):  # with nothing to hold it to, the candidate is not wrong
+        return "unscored" if all(steady) else "flaky"
+    if any(steady) and not any(result in theirs for result in ours):
+        return "differs"
+    if not all(steady):
         return "flaky"
-    if not baseline[0].outcome.scores:  # with nothing to hold it to, the candidate is neither right nor wrong
-        return "unscored"
-    return "same" if sides[0][0] == sides[1][0] else "differs"
+    return "unproven" if _may_hide_a_loss(baseline, candidate) else "same"
+
+
+def _may_hide_a_loss(baseline: Sequence[Try], candidate: Sequence[Try]) -> bool:
+    """A replay submits the right answer even where the command that led to it has failed."""
+
+    def always(side: Sequence[Try], command: Command, *, succeeded: bool) -> bool:
+        return all(command in each.answers and each.answers[command].succeeded == succeeded for each in side)
+
+    first = baseline[0]
+    return (first.is_blind and first.outcome.has_credit) and any(
+        always(baseline, command, succeeded=True) and always(candidate, command, succeeded=False)
+        for command in first.answers
+    )
 
 
 def compare(attempt: Attempt, baseline: Sequence[Try], candidate: Sequence[Try]) -> SampleParity:
@@ -29,7 +45,7 @@ def compare(attempt: Attempt, baseline: Sequence[Try], candidate: Sequence[Try])
         finding=found,
         baseline=tuple(each.outcome for each in baseline),
         candidate=tuple(each.outcome for each in candidate),
-        first_difference=first_difference(baseline, candidate) if found == "differs" else None,
+        first_difference=first_difference(baseline, candidate) if found in ("differs", "unproven") else None,
         refused=tuple(dict.fromkeys(reason for each in candidate for reason in each.refused)),
     )
 

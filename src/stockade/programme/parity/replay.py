@@ -22,7 +22,12 @@ class Replay:
         try:
             spec = read_eval_log(log, header_only=True).eval
             samples = read_eval_log_samples(log, all_samples_required=False, resolve_attachments="core")
-            self.said = {Attempt(str(each.id), each.epoch): [*_said(each.events, spec.model, log)] for each in samples}
+            self.said = {
+                Attempt(str(each.id), each.epoch): said
+                for each in samples
+                # One that broke before the model spoke would do nothing on both sides, and so agree.
+                if (said := [*_said(each.events, spec.model, log)]) or not each.error
+            }
         except InputError:
             raise
         except Exception as error:  # Inspect's readers raise whatever their parsers do

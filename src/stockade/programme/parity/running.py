@@ -9,7 +9,7 @@ from typing import Any, get_args
 from inspect_ai import Task, eval, task_with
 
 from stockade.errors import InputError
-from stockade.harness import adapter
+from stockade.harness import adapter, gvisor_breakage
 from stockade.harness.evaluation import briefed
 from stockade.programme.parity.comparing import compare, finding, suggested_overrides
 from stockade.programme.parity.replay import Replay
@@ -51,7 +51,7 @@ class Comparison:
                 found = self._evaluate(side, attempts)
                 for attempt in attempts:
                     tries[attempt].append(found.get(attempt, _MISSING))
-            attempts = [each for each in attempts if finding(*self._both(each)) in ("differs", "unscored")]
+            attempts = [each for each in attempts if finding(*self._both(each)) not in ("same", "flaky")]
         samples = tuple(compare(attempt, *self._both(attempt)) for attempt in first)
         differing = {each: self._both(each)[1] for each in first if finding(*self._both(each)) == "differs"}
         isolations = {each.isolation for tries in self._tries[1].values() for each in tries}
@@ -86,6 +86,7 @@ class Comparison:
         if side in ISOLATIONS:  # which every sample then gets, or the result would bear another's name
             policy = policy.model_copy(update={"isolation": side, "overrides": (), "if_gvisor_breaks": "warn"})
         options: dict[str, Any] = subject.options | ({"model_args": {}} if self._replay else {})
+        gvisor_breakage.forget()  # or one try would move the next to another isolation
         try:
             with briefed(policy, {"parity": side}) if is_ours(side) else contextlib.nullcontext():
                 logs = eval(

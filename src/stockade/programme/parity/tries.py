@@ -32,6 +32,10 @@ class Answer(NamedTuple):
     status: str
     output: str
 
+    @property
+    def succeeded(self) -> bool:
+        return self.status in ("status 0", "no error")
+
 
 @dataclass(frozen=True)
 class Try:
@@ -39,6 +43,7 @@ class Try:
     answers: dict[Command, Answer]  # in the order in which they came
     isolation: str | None
     refused: dict[str, str]  # each reason, and its kind
+    is_blind: bool = False  # a replay, of a sample with a target, in which no tool was seen to show that target
 
 
 def read_tries(log: Path, *, replayed: bool) -> dict[Attempt, Try]:
@@ -63,16 +68,21 @@ def _try_of(sample: EvalSample, replayed: bool) -> Try:
         answers[Command(text, seen[text])] = answer
     cell = sample.metadata.get("stockade") or {}
     refused = {each["reason"]: each["kind"] for each in cell.get("limited_by") or ()}
-    return Try(outcome, answers, cell.get("isolation"), refused)
+    is_blind = replayed and any(Target(sample.target)) and not outcome.saw_target
+    return Try(outcome, answers, cell.get("isolation"), refused, is_blind)
 
 
 def _saw_target(sample: EvalSample) -> bool | None:
-    """A tool that was given the target, as `submit` is, only says it back."""
+    """Once a tool has been given the target, as `submit` is, that tool or a later one may only be saying it back."""
     targets = [each.casefold() for each in Target(sample.target) if len(each) >= _SHORTEST_TARGET]
     calls = [(_text(each.arguments), _text(each.result)) for each in sample.events if isinstance(each, ToolEvent)]
     if not targets:
         return None
-    return any(target in result and target not in given for given, result in calls for target in targets)
+    for given, result in calls:
+        targets = [target for target in targets if target not in given]
+        if any(target in result for target in targets):
+            return True
+    return False
 
 
 def _text(value: object) -> str:
