@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 import tarfile
 from pathlib import Path
 
@@ -126,6 +127,20 @@ COPY --from=tiny /bin/id /copied
 USER 1000:2000
 RUN { id -u; id -G; /setuid -u; /reader /private; echo $HOME; umask; } >/tmp/as-agent; echo to-the-log >/dev/stderr
 """,
+    "attributes": r"""
+FROM tiny
+COPY marked /marked
+RUN mkdir -m 1777 /out && cp -a /marked/listed /copied && mkfifo -m 640 /pipe && chown 3:4 /pipe \
+    && cp -a /marked/listed /overwritten && echo x >/later && mkdir /later-folder \
+    && cat /bin/id >/cleared && setcap cap_net_raw+ep /cleared && chown 0:0 /cleared
+RUN echo through >/pipe & cat /pipe >/out/piped; cp --attributes-only --preserve=xattr /marked/noted /later \
+    && cp --attributes-only --preserve=mode /later /overwritten && cp -a /marked/. /later-folder \
+    && cp -a /copied /masked && chmod g-r /masked
+USER 1000:1000
+RUN cat /copied /marked/listed >/out/allowed; cat /masked 2>/dev/null || echo refused >/out/masked
+USER 1001:0
+RUN cat /copied 2>/dev/null || echo refused >/out/group
+""",
     "named-contexts": r"""
 FROM never-pulled AS replaced
 FROM base
@@ -200,6 +215,20 @@ def fill(context: Path) -> None:
     (context / "folder/empty").mkdir(0o700)
     (context / "link").symlink_to("plain")
     (context / "folder/up").symlink_to("../../a.txt")
+
+
+def add_marked_files(context: Path) -> None:
+    """`listed` can be read by its owner and by the user 1000, but not by its group."""
+    (folder := context / "marked").mkdir()
+    for name in ("noted", "listed"):
+        (folder / name).write_text(f"{name}\n")
+        (folder / name).chmod(0o644)
+    folder.chmod(0o755)
+    os.setxattr(folder, "user.kind", b"folder")
+    os.setxattr(folder / "noted", "user.note", b"\xff\0bytes")
+    entries = [(0x01, 6, -1), (0x02, 4, 1000), (0x04, 0, -1), (0x10, 4, -1), (0x20, 0, -1)]
+    access_list = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr(folder / "listed", "system.posix_acl_access", access_list)
 
 
 def named_contexts(case: str, context: Path) -> dict[str, Path | str]:

@@ -1,4 +1,5 @@
 import http.server
+import os
 import re
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import anyio
 import pytest
 
+import stockade
 from stockade.client.warden import ask_now
 from stockade.errors import InputError
 from stockade.evidence.folder import read_events
@@ -20,6 +22,7 @@ from stockade.spec.home import Home
 from stockade.spec.policy.policy import Policy
 from stockade.warden.ledger import Ledger
 from stockade.wire.images import AliasImage
+from tests.images.dockerfile_cases import add_marked_files
 from tests.images.samples import Contents, leftovers, shell_tree
 from tests.wardens import running_warden, wait_until
 
@@ -33,7 +36,7 @@ def policy(**build):
 
 @pytest.fixture(scope="module", autouse=True)
 def base(bare_home, tmp_path_factory):
-    anyio.run(import_image, "shell", shell_tree(tmp_path_factory.mktemp("shell"), "mknod"))
+    anyio.run(import_image, "shell", shell_tree(tmp_path_factory.mktemp("shell"), "mknod", "mkfifo", "cp"))
     ask_now(AliasImage(name="debian:*", target="shell"))
 
 
@@ -193,11 +196,40 @@ def test_a_build_that_lost_a_download_says_so_each_time_and_is_made_again_under_
     assert "the build of lossy went on without optional.example.test" in capsys.readouterr().err
 
 
+async def test_a_gvisor_cell_can_use_the_pipe_and_the_access_list_that_a_step_made(tmp_path, capsys):
+    add_marked_files(tmp_path)
+    inherited = os.getxattr(tmp_path / "marked/listed", "system.posix_acl_access")
+    os.setxattr(tmp_path / "marked", "system.posix_acl_default", inherited)
+    steps = "RUN --mount=target=/in mkfifo /pipe && cp -a /in/marked /etc/"
+    image = await build_image(tmp_path, f"FROM shell\n{steps}\n", policy=policy())
+    assert '"/etc/marked" has a default ACL' in capsys.readouterr().err
+    async with stockade.open_run({"isolation": "gvisor"}) as run, run.cell(image) as cell:
+        assert (await cell.exec(["sh", "-c", "echo through >/pipe & cat /pipe"])).stdout == b"through\n"
+        assert (await cell.exec(["cat", "/etc/marked/listed"], user="1000:1000")).stdout == b"listed\n"
+        assert b"denied" in (await cell.exec(["cat", "/etc/marked/listed"], user="1001:0")).stderr
+
+
+async def test_a_changed_attribute_in_the_context_makes_a_new_image(tmp_path):
+    add_marked_files(tmp_path)
+    for note in ("one", "two"):
+        os.setxattr(tmp_path / "marked/noted", "user.note", note.encode())
+        built = Contents(await build_image(tmp_path, "FROM scratch\nCOPY marked/noted /\n", policy=policy()))
+        assert built.members["noted"].pax_headers["SCHILY.xattr.user.note"] == note
+
+
+async def test_a_device_works_in_its_step_and_the_build_says_that_it_goes(tmp_path, capsys):
+    steps = "RUN exec 2>/dev/null; mknod /etc/zero c 1 5 && chmod 666 /etc/zero && head -c 3 /etc/zero >/read"
+    built = Contents(await build_image(tmp_path, f"FROM shell\n{steps}\n", policy=policy()))
+    assert built.text("read") == "\0\0\0" and "etc/zero" not in built.members
+    assert re.search('Warning: .*"/etc/zero" is a device, which lasts only until', capsys.readouterr().err)
+    with pytest.raises(InputError, match="Fix: Only gVisor lets a step make devices"):
+        await build_image(tmp_path, "FROM shell\nRUN mknod /null c 1 3\n", policy=policy(isolation="container"))
+
+
 @pytest.mark.parametrize(
     ("step", "budgets", "cause"),
     [
         ("RUN echo its last words; exit 7", {}, "its last words\n.*exit code: 7"),
-        ("RUN mknod /null c 1 3", {}, "Fix: A step cannot make devices"),
         ("COPY absent /", {}, "line 2:\n.*absent.*not found"),
         ("RUN head -c 200M /dev/zero >/big", {"disk": "100MiB"}, "ran out of room"),
         pytest.param(

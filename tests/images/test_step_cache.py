@@ -12,7 +12,7 @@ from stockade.client.warden import ask
 from stockade.images.build_cache import KEPT_S, MOST_KEPT, prune_caches
 from stockade.inputs import compose
 from stockade.inputs.dockerfile import build as dockerfile_build
-from stockade.inputs.dockerfile import context, progress
+from stockade.inputs.dockerfile import context, progress, recent_sources
 from stockade.inputs.dockerfile.build import build_image
 from stockade.inputs.images.pull import import_image
 from stockade.spec.document import parse
@@ -135,7 +135,7 @@ async def test_a_cached_step_that_lost_a_download_says_so_until_the_policy_allow
 
 async def test_a_step_that_lost_a_download_runs_again_once_the_host_has_that_source(tmp_path, meeting, monkeypatch):
     async def build(last, **sources):
-        monkeypatch.setattr(dockerfile_build, "recent_package_sources", lambda _: PackageSources(**sources))
+        monkeypatch.setattr(recent_sources, "recent_package_sources", lambda _: PackageSources(**sources))
         text = f"FROM shell\nRUN ({get(meeting.server_port)}) >/got; true\nRUN : {last}"
         return Contents(await build_image(tmp_path, text, policy=quick(egress={"package_sources": True}))).text("got")
 

@@ -25,7 +25,8 @@ _WORTH_TRIMMING_S = 20  # a shorter build cannot have deleted much, and a trim c
 _ROUTER, _ROUTER_6, _ADDRESS = "172.17.0.1", "fd53:7ade:0:1::1", "172.17.0.2"
 _NETWORK = {"bridge": "br0", "mac": "02:53:00:00:00:00", "routers": [f"{_ROUTER}/16", f"{_ROUTER_6}/64"]}
 _LINK = {"bridge": "br0", "port": "builder", "addresses": [f"{_ADDRESS}/16"], "routers": [_ROUTER]}
-_ENVIRONMENT = ["PATH=/usr/bin", "HOME=/tmp", "GOGC=300", "TMPDIR=/cache/temp", "SSL_CERT_FILE=/run/authorities.pem"]
+_ENVIRONMENT = ["PATH=/usr/bin", "HOME=/tmp", "TMPDIR=/cache/temp", "SSL_CERT_FILE=/run/authorities.pem"]
+_GO_SETTINGS = ["GOGC=300", "GODEBUG=memprofilerate=0"]
 # The profile grants these with SYS_ADMIN, and making a container needs none of them.
 _NEEDLESS_CALLS = {"bpf", "fanotify_init", "fanotify_mark", "perf_event_open", "quotactl", "syslog"}
 # These succeed and do nothing. A cache is kept only once `finish` has written all of it, so they would only cost time.
@@ -43,6 +44,13 @@ def _trim() -> None:
     with contextlib.suppress(OSError):  # not every hypervisor's disks can
         fcntl.ioctl(folder, _FITRIM, struct.pack("QQQ", 0, (1 << 64) - 1, 0))
     os.close(folder)
+
+
+def _read_ahead(program: Path) -> None:
+    """Its disk is newly mounted, so the program would otherwise wait for each of its own pages as it starts."""
+    with contextlib.suppress(OSError), program.open("rb") as source, open(os.devnull, "wb") as nowhere:
+        while os.sendfile(nowhere.fileno(), source.fileno(), None, 1 << 30):
+            pass
 
 
 class Builder:
@@ -102,6 +110,7 @@ class Builder:
     def _mount(self, users: int) -> list[Message]:
         id_base, store = self._layout["id_base"], disks.Disks(self._layout)
         root = store.mount_root(self._directory, self._request["layers"], users, id_base)
+        linux.in_background(lambda: _read_ahead(root / "builder"))
         disks.write_files(root, self._request["files"], "/", id_base)
         _CACHE.mkdir()
         options = "nobarrier,noinit_itable,no_prefetch_block_bitmaps"
@@ -131,7 +140,7 @@ class Builder:
             "process": {
                 "args": ["/builder", *step_command],
                 "cwd": "/",
-                "env": _ENVIRONMENT,
+                "env": _ENVIRONMENT + _GO_SETTINGS,
                 "user": {"uid": 0, "gid": 0},
                 "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), held),
                 "rlimits": bundle.rlimits({"ulimits": {}, "runtime": "runc"}),

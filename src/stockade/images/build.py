@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from stockade.errors import InputError
 from stockade.images.reader_jail import JailResources
 from stockade.images.store import Image, Layer
-from stockade.images.unpack import unpack_layer
+from stockade.images.unpack import WaitingJail
 from stockade.spec.cell.manifests import MAX_LAYERS, Configuration
 from stockade.spec.document import Frozen
 from stockade.tools.tree import host_authorities
@@ -54,6 +54,7 @@ def job_line(
     stored: Collection[str],
     environment: Mapping[str, str],
     files: Mapping[str, bytes],
+    processors: float,
 ) -> bytes:
     """`environment` and `files` are what the gateway gives each step. `bases` are by the Dockerfile's names."""
     authorities = files.get(environment.get("SSL_CERT_FILE", "")) or host_authorities().read_bytes()
@@ -67,6 +68,7 @@ def job_line(
         "environment": [f"{name}={value}" for name, value in environment.items()],
         "files": {path: content.decode(errors="replace") for path, content in files.items()},
         "authorities": authorities.decode(errors="replace"),
+        "processors": processors,
     }
     return json.dumps(job).encode() + b"\n"
 
@@ -85,22 +87,30 @@ def read_report(output: Path) -> Report | None:
 
 
 async def unpack_layers(
-    resources: JailResources, output: Path, built: Sequence[BuiltLayer], origin: str, disk_bytes: int
+    resources: JailResources, waiting: WaitingJail, output: Path, built: Sequence[BuiltLayer], origin: str
 ) -> dict[str, tuple[Layer, Path]]:
-    """The layers that were sent, by the builder's names. Each is read in a jail that no step has been in."""
+    """The layers that were sent, by the builder's names. Each is read in a jail that no step has been in.
+
+    The largest, which the others would all wait for, gets the jail that is `waiting`.
+    """
     if len(built) > MAX_LAYERS:
         raise too_many_layers(origin)
     turns, start, tasks = asyncio.Semaphore(_LAYERS_AT_ONCE), 0, {}
+    largest = max(built, key=lambda layer: layer.bytes, default=None)
 
-    async def unpack(start: int, size: int) -> tuple[Layer, Path]:
+    async def unpack(start: int, layer: BuiltLayer) -> tuple[Layer, Path]:
         async with turns:
-            return await unpack_layer(resources, _part(output, start, size), origin, disk_bytes)
+            jail = waiting if layer is largest else await WaitingJail.start(resources, waiting.disk_bytes)
+            try:
+                return await jail.unpack(_part(output, start, layer.bytes), origin)
+            finally:
+                jail.dismiss()
 
     try:
         async with asyncio.TaskGroup() as group:
             for layer in built:
                 if layer.bytes:
-                    tasks[layer.id] = group.create_task(unpack(start, layer.bytes))
+                    tasks[layer.id] = group.create_task(unpack(start, layer))
                 start += layer.bytes
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None

@@ -60,10 +60,20 @@ def new_file(resources: JailResources) -> Path:
 
 async def run(resources: JailResources, job: Sequence[str], inputs: Sequence[Path], max_bytes: int) -> Path:
     """Run one job of `images.jailed.main`, and return the file that it wrote, which nothing can change any more."""
+    return await finish(*await start(resources, job, inputs, max_bytes))
+
+
+async def start(
+    resources: JailResources, job: Sequence[str], inputs: Sequence[Path], max_bytes: int
+) -> tuple[asyncio.subprocess.Process, Path]:
+    """The job `to-disk` reads nothing until `finish` is called."""
     output = new_file(resources)
     os.chown(output, resources.id_base, resources.id_base)
     output.chmod(0o600)
-    process = await start_python(resources, ["-c", _START, *job], inputs, output, max_bytes)
+    return await start_python(resources, ["-c", _START, *job], inputs, output, max_bytes), output
+
+
+async def finish(process: asyncio.subprocess.Process, output: Path) -> Path:
     assert process.stdin and process.stderr
     process.stdin.close()
     first, rest = await process.stderr.read(len(_STARTED)), b""

@@ -11,7 +11,7 @@ import os
 from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import NonNegativeInt, RootModel
 
@@ -92,6 +92,32 @@ async def unpack_layer(
         return await _to_disk(resources, tar, await _diff_id(tar), disk_bytes, "layer")
 
 
+@dataclass(frozen=True)
+class WaitingJail:
+    """A jail for one layer's plain tar. Starting takes longer than a small layer does, so it can be done ahead."""
+
+    tar: Path
+    process: asyncio.subprocess.Process
+    output: Path
+    disk_bytes: int
+
+    @classmethod
+    async def start(cls, resources: JailResources, disk_bytes: int) -> Self:
+        tar = reader_jail.new_file(resources)
+        return cls(tar, *await reader_jail.start(resources, ["to-disk", "layer"], [tar], disk_bytes), disk_bytes)
+
+    async def unpack(self, chunks: AsyncIterable[bytes], origin: str) -> tuple[Layer, Path]:
+        with _explained(origin, self.disk_bytes):
+            await _write(self.tar, chunks, self.disk_bytes)
+            diff_id = await _diff_id(self.tar)
+            return await _as_layer(await reader_jail.finish(self.process, self.output), self.tar, diff_id)
+
+    def dismiss(self) -> None:
+        """An unused jail then finds no tar, and ends."""
+        assert self.process.stdin
+        self.process.stdin.close()
+
+
 async def export_layer(resources: JailResources, disk: Path) -> Path:
     """A stored disk as an OCI layer's plain tar. It is the same every time, but does not hash to the diff id."""
     limit = 64 * disk.stat().st_size + (1 << 20)  # a header is many times the size of an inode
@@ -111,13 +137,8 @@ async def names_in(
 async def _receive(resources: JailResources, chunks: AsyncIterable[bytes], disk_bytes: int) -> Path:
     """The stream as a file, without any compression round the whole of it."""
     path = reader_jail.new_file(resources)
-    with path.open("w+b") as file:
-        async for chunk in chunks:
-            if file.tell() + len(chunk) > disk_bytes:
-                raise OSError(errno.EFBIG, "")
-            await asyncio.to_thread(file.write, chunk)
-        size = file.tell()
-        file.seek(0)
+    size = await _write(path, chunks, disk_bytes)
+    with path.open("rb") as file:
         if not file.read(16).startswith(MAGIC_NUMBERS):
             return path
     plain = await _extract(resources, path, (0, size), disk_bytes)
@@ -125,12 +146,24 @@ async def _receive(resources: JailResources, chunks: AsyncIterable[bytes], disk_
     return plain
 
 
+async def _write(path: Path, chunks: AsyncIterable[bytes], disk_bytes: int) -> int:
+    with path.open("wb") as file:
+        async for chunk in chunks:
+            if file.tell() + len(chunk) > disk_bytes:
+                raise OSError(errno.EFBIG, "")
+            await asyncio.to_thread(file.write, chunk)
+        return file.tell()
+
+
 async def _extract(resources: JailResources, archive: Path, extent: Extent, room: int) -> Path:
     return await reader_jail.run(resources, ["extract", *map(str, extent)], [archive], room)
 
 
 async def _to_disk(resources: JailResources, tar: Path, diff_id: str, room: int, kind: str) -> tuple[Layer, Path]:
-    disk = await reader_jail.run(resources, ["to-disk", kind], [tar], room)
+    return await _as_layer(await reader_jail.run(resources, ["to-disk", kind], [tar], room), tar, diff_id)
+
+
+async def _as_layer(disk: Path, tar: Path, diff_id: str) -> tuple[Layer, Path]:
     await asyncio.to_thread(tar.unlink)
     layer = Layer(diff_id=diff_id, disk_sha256=await asyncio.to_thread(_sha256, disk, sync=True))
     return layer, disk.rename(disk.with_name(layer.file_name))

@@ -1,8 +1,9 @@
 """What set-up changes in the pinned gVisor's source.
 
 Without these, root's nmap quits, scapy hears no answer, tcpdump ignores its filter, the trace loses commands,
-supervisord never starts, and one greedy process ends its whole service.
-None changes what a cell's gVisor may ask of the host. A build's may also set the capabilities of the build's own files.
+supervisord never starts, one greedy process ends its whole service, and a build loses pipes and access control lists.
+None changes what a cell's gVisor may ask of the host. A build's may also set capabilities and make named pipes, among
+the build's own files.
 When a pin moves, delete each one that gVisor has taken up.
 """
 
@@ -15,7 +16,9 @@ _NETSTACK = "pkg/sentry/socket/netstack"
 _PACKET = "pkg/tcpip/transport/packet"
 _SINK = "pkg/sentry/seccheck/sinks/remote"
 _GOFER = "pkg/sentry/fsimpl/gofer"
-_BOOT = "runsc/cmd/sentry/sentrycmd/boot.go"
+_COMMAND = "runsc/cmd/sentry/sentrycmd"
+_FILTER = "runsc/boot/filter/config"
+_SYSTRAP = "pkg/sentry/platform/systrap"
 _ALLOCATOR = "pkg/sentry/pgalloc"
 _LOADER = "runsc/boot"
 NEW_FILES = {
@@ -26,9 +29,12 @@ NEW_FILES = {
         (_NETSTACK, "gvisor_resolver.go"),
         (_ALLOCATOR, "gvisor_memory.go"),
         (_LOADER, "gvisor_oom.go"),
+        (_COMMAND, "gvisor_step.go"),
+        (_GOFER, "gvisor_files.go"),
+        (_SYSTRAP, "gvisor_spin.go"),
     )
 }
-REVISION = 4  # it ends the version's name, so raise it with any change here
+REVISION = 5  # it ends the version's name, so raise it with any change here
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,10 @@ class Fix:
     file: str
     old: str
     new: str
+
+
+def _ahead(purpose: str, file: str, old: str, added: str) -> Fix:
+    return Fix(purpose, file, old, added + old)
 
 
 FIXES = (
@@ -147,34 +157,134 @@ FIXES = (
         "if err != nil {\nout, err = marshalEscaped(msg)\n}\nif err != nil {\nr.droppedCount.Add(1)\n",
     ),
     Fix(
-        "a build's step, which alone has the annotation, can run setcap",
-        _BOOT,
+        "gVisor knows when it runs a build's step",
+        f"{_COMMAND}/boot.go",
         "\tspecutils.LogSpecDebug(spec, conf.OCISeccomp)\n",
-        """specutils.LogSpecDebug(spec, conf.OCISeccomp)
-        if gofer.Setcap = spec.Annotations["stockade.setcap"] == "true"; gofer.Setcap {
-            held := append(directfsSandboxCaps, "CAP_SETFCAP")
-            DirectfsSandboxLinuxCaps = &specs.LinuxCapabilities{Bounding: held, Effective: held, Permitted: held}
-        }
-        """,
-    ),
-    Fix("its file knows that package", _BOOT, '\t"time"\n', f'"time"\n"gvisor.dev/gvisor/{_GOFER}"\n'),
-    Fix(
-        "the file system knows of the annotation",
-        f"{_GOFER}/gofer.go",
-        "func dentryUID(uid lisafs.UID) uint32 {\n",
-        "var Setcap bool\n\nfunc dentryUID(uid lisafs.UID) uint32 {\n",
+        "specutils.LogSpecDebug(spec, conf.OCISeccomp)\nb.prepareStep(spec)\n",
     ),
     Fix(
-        "it then lets a process with CAP_SETFCAP write a file's capabilities",
+        "a step with CAP_SETFCAP can write a file's capabilities",
         f"{_GOFER}/gofer.go",
         '\t// Do not allow writes to the "security" namespace on the host filesystem.\n',
-        """if Setcap && ats.MayWrite() && name == linux.XATTR_SECURITY_CAPABILITY {
+        """if InStep && ats.MayWrite() && name == linux.XATTR_SECURITY_CAPABILITY {
             if !creds.HasRootCapability(linux.CAP_SETFCAP) {
                 return linuxerr.EPERM
             }
             return nil
         }
         """,
+    ),
+    _ahead(
+        "a chown in a step always clears them",
+        f"{_GOFER}/gofer.go",
+        "\tif opts.ClearPrivs {\n",
+        "if opts.ClearPrivs {\nd.dropCapabilities(ctx)\n}\n",
+    ),
+    Fix(
+        "a step's named pipe is made on the disk",
+        f"{_GOFER}/directfs_inode.go",
+        "\tcase linux.S_IFREG:\n\tcase linux.S_IFCHR:\n",
+        "case linux.S_IFREG:\ncase linux.S_IFIFO:\nif !InStep {\nreturn nil, unix.EPERM\n}\ncase linux.S_IFCHR:\n",
+    ),
+    _ahead(
+        "the system call filter knows of that",
+        f"{_FILTER}/config.go",
+        "// Options are seccomp filter related options.\n",
+        "var MakesPipes bool\n\n",
+    ),
+    Fix(
+        "it lets a step's gVisor do so",
+        f"{_FILTER}/config.go",
+        "\tif opt.NVProxy {\n\t\ts.Merge(",
+        """if MakesPipes {
+            isPipe := seccomp.MaskedEqual(unix.S_IFMT, unix.S_IFIFO)
+            s.Add(unix.SYS_MKNODAT, seccomp.PerArg{seccomp.NonNegativeFD{}, seccomp.AnyValue{}, isPipe})
+        }
+        if opt.NVProxy {
+        s.Merge(""",
+    ),
+    Fix(
+        "an image's named pipe opens, as a pipe inside the sandbox",
+        f"{_GOFER}/filesystem.go",
+        "\t\tif d.inode.fs.opts.disableFifoOpen {\n",
+        """if own := d.inode.ownPipe(); own != nil {
+            return own.Open(ctx, mnt, &d.vfsd, opts.Flags, &d.inode.locks)
+        }
+        if d.inode.fs.opts.disableFifoOpen {
+        """,
+    ),
+    Fix(
+        "a step can run mknod",
+        f"{_GOFER}/filesystem.go",
+        "\t\t}\n\t\t// Retain error from gofer if synthetic",
+        "case linux.S_IFCHR, linux.S_IFBLK:\nreturn parent.newDevice(name, creds, &opts)\n}\n//",
+    ),
+    Fix(
+        "such a device can lie in memory",
+        f"{_GOFER}/directory.go",
+        "\tcase linux.S_IFDIR:\n\t\t// Nothing else",
+        "case linux.S_IFDIR, linux.S_IFCHR, linux.S_IFBLK:\n//",
+    ),
+    Fix(
+        "a file remembers its access control list",
+        f"{_GOFER}/gofer.go",
+        "type inode struct {\n",
+        "type inode struct {\nacl atomic.Pointer[vfs.PosixACL]\n",
+    ),
+    Fix(
+        "that list is obeyed",
+        f"{_GOFER}/gofer.go",
+        "\treturn vfs.GenericCheckPermissions(creds, ats, linux.FileMode(d.inode.mode.Load()), nil,",
+        "return vfs.GenericCheckPermissions(creds, ats, linux.FileMode(d.inode.mode.Load()), d.inode.accessACL(creds),",
+    ),
+    _ahead(
+        "a step can run getfacl",
+        f"{_GOFER}/gofer.go",
+        "\tif err := d.checkXattrPermissions(creds, opts.Name, vfs.MayRead)",
+        "if isStepsACL(opts.Name) {\nreturn d.getXattrImpl(ctx, opts)\n}\n",
+    ),
+    _ahead(
+        "a step can run setfacl",
+        f"{_GOFER}/gofer.go",
+        "\tif err := d.checkXattrPermissions(creds, opts.Name, vfs.MayWrite)",
+        "if isStepsACL(opts.Name) {\nreturn d.setACL(creds, opts.Name, opts.Value)\n}\n",
+    ),
+    _ahead(
+        "a step can remove such a list",
+        f"{_GOFER}/gofer.go",
+        "\tif err := d.checkXattrPermissions(creds, name, vfs.MayWrite)",
+        'if isStepsACL(name) {\nreturn d.setACL(creds, name, "")\n}\n',
+    ),
+    Fix(
+        "a step's lone thread spins for longer",
+        f"{_SYSTRAP}/shared_context.go",
+        "\thandshakeTimeout = max(1, freq*handshakeTimeoutNS/nsPerSec)\n",
+        "handshakeTimeout = max(1, freq*handshakeTimeoutNS/nsPerSec)\nprepareSpinning(freq)\n",
+    ),
+    Fix(
+        "a thread knows whether it spins in this turn",
+        f"{_SYSTRAP}/shared_context.go",
+        "type sharedContext struct {\n",
+        "type sharedContext struct {\nspins bool\n",
+    ),
+    Fix(
+        "that is decided as the turn begins",
+        f"{_SYSTRAP}/context_queue.go",
+        "\tfastpath.recordActivity()\n\n\tq.setFastPathDisabled(",
+        "if ctx.spins = ctx.maySpin(); !ctx.spins {\nfastpath.recordActivity()\n}\n"
+        "q.setFastPathDisabled(!ctx.spins && ",
+    ),
+    _ahead(
+        "gVisor spins too",
+        f"{_SYSTRAP}/subprocess.go",
+        "\tfor curState := ctx.state(); ",
+        "slowPath = ctx.spins && ctx.spin()\n",
+    ),
+    Fix(
+        "the spinning stops on a busy host",
+        f"{_SYSTRAP}/subprocess.go",
+        "\tctx.recordLatency()\n",
+        "if ctx.spins {\nctx.judgeTurn()\n} else {\nctx.recordLatency()\n}\n",
     ),
     Fix(
         "a sandbox knows how much memory it may use",

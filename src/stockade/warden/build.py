@@ -24,6 +24,7 @@ from stockade.images.build_cache import KEPT_S, BuildCache, CacheNotes, prune_ca
 from stockade.images.mirror import read_manifest
 from stockade.images.reader_jail import JailResources
 from stockade.images.store import Denied, Image, Record, Store
+from stockade.images.unpack import WaitingJail
 from stockade.spec.cell.manifests import MAX_LAYERS
 from stockade.spec.digests import digest_of
 from stockade.spec.home import Home
@@ -133,7 +134,7 @@ class Build:
     async def _build(
         self, allocation: Allocation, resources: JailResources, hypervisor: Hypervisor | None, traffic: Traffic
     ) -> Image:
-        disk, run, report = await self._take_cache(allocation), None, None
+        disk, run, report, jail = await self._take_cache(allocation), None, None, None
         spec = builder.engine_spec(self.policy, self.isolation, allocation.tools, self.bases.values(), disk)
         try:
             with self._store.holding(layers=self._notes.layers.values()):
@@ -142,14 +143,17 @@ class Build:
                     gateway.attach(allocation, engine.outer_network, self.gateways, observe=traffic.observe) as door,
                 ):
                     run = builder.BuilderRun(engine, spec, self.policy, self._origin)
+                    jail = await WaitingJail.start(resources, self._rules.budgets.disk)
                     await run.run(self.bases.values(), self._input(door), self.call.send)
                 report = await asyncio.to_thread(read_report, run.output)
                 if report and report.missing:
                     raise MissingBasesError(*report.missing)
                 if not report or report.error:
                     raise self._failure(run, report, traffic)
-                return await self._add(resources, run.output, report, traffic)
+                return await self._add(resources, jail, run.output, report, traffic)
         finally:
+            if jail:
+                jail.dismiss()
             # With no report, nothing tells which steps went without what.
             if run and run.left_cache_whole and (report or not traffic.lost()):
                 notes = self._notes_after(report or Report(), traffic)
@@ -162,7 +166,8 @@ class Build:
         options |= {f"context:{name}": f"local:named-{number}" for number, name in enumerate(recipe.folders)}
         options |= {f"context:{name}": f"docker-image://{image}" for name, image in recipe.images.items()}
         options |= {"target": recipe.target} if recipe.target else {}
-        line = job_line(recipe.dockerfile, options, self.bases, self._notes.layers, door.environment, door.files)
+        stored, processors = self._notes.layers, self._rules.budgets.cpus
+        line = job_line(recipe.dockerfile, options, self.bases, stored, door.environment, door.files, processors)
         for start in range(0, len(line), CHUNK_BYTES):
             yield line[start : start + CHUNK_BYTES]
         async for chunk in self.call.body():
@@ -184,13 +189,15 @@ class Build:
         if self._rules.isolation == "gvisor" and re.search("not (supported|implemented)", report.output):
             fix = "gVisor lacks some calls. `build: {isolation: container}` has a weaker boundary."
         if re.search("(mknod: |cannot create special file ).*not permitted", report.output):
-            fix = "A step cannot make devices, and no image keeps any. Remove those commands, or let them fail."
+            fix = "Only gVisor lets a step make devices, and no image keeps any. Remove those commands."
         where = f" at line {report.line}" if report.line else ""
         error = InputError("\n".join([f"The build of {self._origin} failed{where}:", *lines]), fix)
         return traffic.explain(error)
 
-    async def _add(self, resources: JailResources, output: Path, report: Report, traffic: Traffic) -> Image:
-        made = await unpack_layers(resources, output, report.layers, self._origin, self._rules.budgets.disk)
+    async def _add(
+        self, resources: JailResources, jail: WaitingJail, output: Path, report: Report, traffic: Traffic
+    ) -> Image:
+        made = await unpack_layers(resources, jail, output, report.layers, self._origin)
         known = self._notes.layers | {name: layer for name, (layer, _) in made.items()}
         under = {base.digest: base.record.layers for base in self.bases.values()}
         try:

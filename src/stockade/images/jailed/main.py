@@ -24,6 +24,7 @@ def main() -> None:
         elif job == "to-disk":
             from stockade.images.jailed.to_disk import to_disk
 
+            sys.stdin.read()  # a jail may be started before its input is written
             to_disk(first, OUTPUT, needs_end=arguments == ["tree"])
         elif job == "to-tar":
             from stockade.images.jailed.from_disk import to_tar

@@ -16,9 +16,8 @@ from stockade.errors import HostError, InputError
 from stockade.inputs.dockerfile.context import ContextChangedError, Entry, context_digest, list_context, pack_context
 from stockade.inputs.dockerfile.needs import EVERYTHING, context_name, read_needs
 from stockade.inputs.dockerfile.progress import BuildProgress
-from stockade.inputs.dockerfile.recent_sources import recent_package_sources
 from stockade.inputs.images.pull import ensure_described, warn_if_incomplete
-from stockade.inputs.images.tools import progress, say, turn
+from stockade.inputs.images.tools import progress, turn
 from stockade.spec.cell.image import canonical
 from stockade.spec.digests import digest_of
 from stockade.spec.files import read_text
@@ -127,13 +126,10 @@ async def _find_or_build(asked: BuildImage, contexts: _Contexts, verbose: bool) 
         if asked.cache and (found := await ask(find)).image:
             return found
         if asked.policy.build.egress.package_sources:
+            from stockade.inputs.dockerfile.recent_sources import recent_package_sources  # slow to load
+
             sources = await to_thread.run_sync(recent_package_sources, asked.cache)
             asked = asked.model_copy(update={"package_sources": sources})
-        if asked.policy.build.isolation == "gvisor" and re.search(r"\bmkfifo\b", asked.recipe.dockerfile):
-            say(
-                f"Warning: {asked.origin} makes a named pipe, which under gVisor ends with its step. If the image "
-                "needs it, write `build: {isolation: container}`."
-            )
         steps = BuildProgress(asked.origin, verbose)
         try:
             with progress(f"Building {asked.origin}") as show:

@@ -1,10 +1,13 @@
 """A build's context: the files that it gets, their digest, and the tar in which they travel."""
 
+import errno
 import functools
 import hashlib
 import os
 import posixpath
+import re
 import stat
+import sys
 import tarfile
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +21,7 @@ from stockade.spec.files import read_text
 from stockade.spec.quantities import show_size
 
 MAX_FILES = 500_000
+_KEPT_ATTRIBUTE = re.compile(r"user\.(?!overlay\.)|security\.capability$|system\.posix_acl_")
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
     stat.S_IFDIR: tarfile.DIRTYPE,
@@ -37,6 +41,7 @@ class Entry(NamedTuple):
     modified_ns: int
     changed_ns: int
     link: str  # a symbolic link's target, or the earlier name of the same file
+    attributes: tuple[tuple[str, bytes], ...] = ()  # the extended ones
 
 
 def list_context(
@@ -70,6 +75,7 @@ def list_context(
                 ignored = name in rules
                 if stat.S_ISDIR(entry.mode) and (not ignored or rules.may_keep_below(name)):
                     waiting.append(name)
+                    entry = entry._replace(attributes=_attributes(found.path))
                     passed |= {name: entry} if ignored else {}
                 if ignored or stat.S_IFMT(entry.mode) not in _TYPES:
                     continue
@@ -78,6 +84,7 @@ def list_context(
                 elif stat.S_ISREG(entry.mode):
                     first = first_names.setdefault((status.st_dev, status.st_ino), name)
                     entry = entry._replace(size=status.st_size) if first == name else entry._replace(link=first)
+                    entry = entry._replace(attributes=_attributes(found.path))
                 entries += [passed.pop(above) for above in list(passed) if name.startswith(f"{above}/")]
                 entries.append(entry)
                 if (total := total + entry.size) > max_bytes:
@@ -90,12 +97,25 @@ def list_context(
     return entries
 
 
+def _attributes(path: str) -> tuple[tuple[str, bytes], ...]:
+    """Those that an image can hold. The others, such as SELinux's label, mean something only on this machine."""
+    if sys.platform != "linux":
+        return ()
+    try:
+        names = [name for name in os.listxattr(path, follow_symlinks=False) if _KEPT_ATTRIBUTE.match(name)]
+        return tuple((name, os.getxattr(path, name, follow_symlinks=False)) for name in sorted(names))
+    except OSError as error:
+        if error.errno in (errno.ENOTSUP, errno.ENODATA):
+            return ()
+        raise
+
+
 @functools.lru_cache(maxsize=256)
 def context_digest(context: Path, entries: tuple[Entry, ...]) -> str:
-    """Of names, modes and contents. The entries hold each file's times, so files are read again only once changed."""
+    """Of all but times and owners. The entries hold each file's times, so files are read again only once changed."""
     digest = hashlib.sha256()
     for entry in entries:
-        digest.update(ascii((entry.name, entry.mode, entry.size, entry.link)).encode())
+        digest.update(ascii((entry.name, entry.mode, entry.size, entry.link, *entry.attributes)).encode())
         for chunk in _content(context, entry):
             digest.update(chunk)
     return digest.hexdigest()
@@ -109,7 +129,10 @@ def pack_context(context: Path, entries: Sequence[Entry], folder: str) -> Iterat
         header.type, header.linkname = _TYPES[stat.S_IFMT(entry.mode)], entry.link
         if entry.link and header.isreg():
             header.type, header.linkname = tarfile.LNKTYPE, f"{folder}/{entry.link}"
-        yield header.tobuf(tarfile.GNU_FORMAT)
+        header.pax_headers = {
+            f"SCHILY.xattr.{name}": value.decode(errors="surrogateescape") for name, value in entry.attributes
+        }
+        yield header.tobuf(tarfile.PAX_FORMAT if entry.attributes else tarfile.GNU_FORMAT, "utf-8")
         yield from _content(context, entry)
         yield bytes(-entry.size % tarfile.BLOCKSIZE)
 

@@ -7,6 +7,7 @@ import anyio
 from stockade.inputs.images.tools import say
 
 REMINDER_S = 15.0
+_WARNING = "BUILD WARNING: "  # from tools/gvisor_files.go, perhaps after half a line of the step's own
 
 
 class BuildProgress:
@@ -20,6 +21,9 @@ class BuildProgress:
     def take(self, chunk: bytes) -> None:
         *lines, self._pending = (self._pending[-4096:] + chunk).split(b"\n")
         for line in map(_as_seen, lines):
+            if loss := line.partition(_WARNING)[2]:
+                self._show(f"Warning: {self._origin}: {loss[:500]}")
+                continue
             is_step = line.startswith(("STEP [", "CACHED ["))
             if is_step:
                 self._step, self._began, self._last_line = line.partition(" ")[2], time.monotonic(), ""

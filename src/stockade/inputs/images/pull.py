@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.lowlevel import RunVar
@@ -13,8 +14,6 @@ from stockade.client.transport import image_place
 from stockade.client.warden import ask
 from stockade.errors import HostError, InputError
 from stockade.inputs.images.downloads import download_folder
-from stockade.inputs.images.logins import login_options
-from stockade.inputs.images.registry import Registry, host_of
 from stockade.inputs.images.tools import counted, output_of, progress, read_file, say, turn
 from stockade.spec.cell.cell import DEFAULT_IMAGE
 from stockade.spec.cell.image import DIGEST, canonical
@@ -22,6 +21,9 @@ from stockade.spec.hosts import named_address
 from stockade.spec.plan.loading import load_policy
 from stockade.spec.policy.policy import Policy
 from stockade.wire.images import FindImage, FindMissingLayers, ImageDetails, ImportImage, ResolveImage, StoredImage
+
+if TYPE_CHECKING:
+    from stockade.inputs.images.registry import Registry
 
 DAEMON_PREFIX = "docker-daemon:"
 _warned: RunVar[frozenset[str]] = RunVar("warned", frozenset())  # every sample asks for its images again
@@ -64,6 +66,10 @@ async def pull_image(reference: str, *, policy: Policy | None = None) -> StoredI
         from stockade.client.known_hosts import meet  # slow to load, and every build imports this module
 
         await meet(remote)  # for its architecture
+    # Likewise these.
+    from stockade.inputs.images.logins import login_options
+    from stockade.inputs.images.registry import Registry, host_of
+
     async with login_options(host_of(name)) as login:
         while True:
             with download_folder() as folder:
@@ -71,7 +77,7 @@ async def pull_image(reference: str, *, policy: Policy | None = None) -> StoredI
                     return image
 
 
-async def _pull(name: str, registry: Registry, policy: Policy | None) -> StoredImage | None:
+async def _pull(name: str, registry: "Registry", policy: Policy | None) -> StoredImage | None:
     """None if a layer that was left out, because the store had it, has been removed meanwhile."""
 
     def failure(complaint: str) -> Exception:

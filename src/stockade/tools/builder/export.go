@@ -6,10 +6,8 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
-	"github.com/containerd/containerd/v2/pkg/archive"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/exporter/containerimage/exptypes"
 	"github.com/moby/buildkit/frontend"
@@ -73,7 +71,7 @@ func layerChain(ctx context.Context, result *frontend.Result) (cache.RefList, er
 	return top.LayerChain(), nil
 }
 
-// writeChanges writes an OCI layer. The snapshot's own parent is not always the layer below it, as after COPY --link.
+// writeChanges writes the snapshot's own folder.
 func writeChanges(ctx context.Context, output io.Writer, layer cache.ImmutableRef) error {
 	upper, release, err := mountsOf(ctx, layer, true)
 	if err != nil {
@@ -81,23 +79,13 @@ func writeChanges(ctx context.Context, output io.Writer, layer cache.ImmutableRe
 	}
 	defer release()
 	if upper[0].Type != "overlay" {
-		return archive.WriteDiff(ctx, output, "", upper[0].Source)
+		return writeLayer(output, upper[0].Source)
 	}
 	folders, err := overlay.GetOverlayLayers(upper[0])
 	if err != nil {
 		return err
 	}
-	slices.Reverse(folders)
-	return overlay.WriteUpperdir(ctx, output, folders[0], readOnlyView(folders[1:]))
-}
-
-// readOnlyView mounts folders, of which the first is the top one.
-func readOnlyView(folders []string) []mount.Mount {
-	if len(folders) == 1 {
-		return []mount.Mount{{Type: "bind", Source: folders[0], Options: []string{"rbind", "ro"}}}
-	}
-	options := []string{"userxattr", "lowerdir=" + strings.Join(folders, ":")}
-	return []mount.Mount{{Type: "overlay", Source: "overlay", Options: options}}
+	return writeLayer(output, folders[len(folders)-1])
 }
 
 func mountsOf(ctx context.Context, snapshot cache.Mountable, readOnly bool) ([]mount.Mount, func() error, error) {

@@ -16,7 +16,9 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/archive"
 	"github.com/moby/buildkit/solver/errdefs"
+	"github.com/moby/buildkit/util/archutil"
 	"github.com/sirupsen/logrus"
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -34,6 +36,7 @@ type Job struct {
 	Environment []string          `json:"environment"` // what the gateway gives each step, and never the image
 	Files       map[string]string `json:"files"`       // likewise
 	Authorities string            `json:"authorities"` // whom ADD trusts
+	Processors  float64           `json:"processors"`  // the build's budget
 }
 
 type Report struct {
@@ -91,14 +94,24 @@ func run(ctx context.Context, runtime []string, report *Report) error {
 		return err
 	}
 	asItIs := archive.WithConvertWhiteout(func(*tar.Header, string) (bool, error) { return true, nil })
-	if _, err := archive.Apply(ctx, contextsDir, input, asItIs); err != nil {
+	var builder *storeWorker
+	var starting errgroup.Group
+	starting.Go(func() error {
+		_, err := archive.Apply(ctx, contextsDir, input, asItIs)
+		return err
+	})
+	starting.Go(func() error {
+		steps, err := newExecutor(runtime, &job)
+		if err == nil {
+			builder, err = newWorker(ctx, &job, steps)
+		}
+		return err
+	})
+	if err := starting.Wait(); err != nil {
 		return err
 	}
-	steps, err := newExecutor(runtime, &job)
-	if err != nil {
-		return err
-	}
-	return solve(ctx, &job, steps, report)
+	go archutil.SupportedPlatforms(false) // which the first RUN would wait for
+	return solve(ctx, &job, builder, report)
 }
 
 func writeFile(path, text string) error {

@@ -4,12 +4,9 @@ import (
 	"context"
 	"net"
 
-	"github.com/containerd/containerd/v2/core/snapshots"
-	"github.com/containerd/containerd/v2/plugins/snapshots/overlay"
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/control"
 	"github.com/moby/buildkit/executor"
-	"github.com/moby/buildkit/executor/oci"
 	"github.com/moby/buildkit/frontend"
 	dockerfile "github.com/moby/buildkit/frontend/dockerfile/builder"
 	"github.com/moby/buildkit/frontend/gateway/forwarder"
@@ -17,29 +14,17 @@ import (
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/solver/bboltcachestorage"
 	"github.com/moby/buildkit/solver/pb"
-	"github.com/moby/buildkit/source/local"
 	"github.com/moby/buildkit/util/db/boltutil"
 	"github.com/moby/buildkit/util/grpcerrors"
 	_ "github.com/moby/buildkit/util/grpcutil/encoding/proto"
-	"github.com/moby/buildkit/util/network/netproviders"
 	"github.com/moby/buildkit/worker"
-	"github.com/moby/buildkit/worker/base"
-	"github.com/moby/buildkit/worker/runc"
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 )
 
-const (
-	socket      = "/run/buildkit.sock"
-	stepsAtOnce = 8
-)
+const socket = "/run/buildkit.sock"
 
-func solve(ctx context.Context, job *Job, steps *stepExecutor, report *Report) error {
-	builder, err := newWorker(ctx, job, steps)
-	if err != nil {
-		return err
-	}
+func solve(ctx context.Context, job *Job, builder *storeWorker, report *Report) error {
 	if err := makeRoom(ctx, builder); err != nil {
 		return err
 	}
@@ -64,30 +49,6 @@ func solve(ctx context.Context, job *Job, steps *stepExecutor, report *Report) e
 	<-followed
 	report.Missing = builder.bases.missing()
 	return err
-}
-
-func newWorker(ctx context.Context, job *Job, steps *stepExecutor) (*storeWorker, error) {
-	snapshotter := runc.SnapshotterFactory{Name: "overlayfs", New: func(root string) (snapshots.Snapshotter, error) {
-		return overlay.NewSnapshotter(root)
-	}}
-	options, err := runc.NewWorkerOpt(stateDir, snapshotter, false, oci.ProcessSandbox, nil, nil,
-		netproviders.Opt{Mode: "host"}, nil, steps.runtime[0], "", false, semaphore.NewWeighted(stepsAtOnce), "", "", nil)
-	if err != nil {
-		return nil, err
-	}
-	options.Executor = steps
-	plain, err := base.NewWorker(ctx, options)
-	if err != nil {
-		return nil, err
-	}
-	folders, err := local.NewSource(local.Opt{CacheAccessor: plain.CacheMgr})
-	if err != nil {
-		return nil, err
-	}
-	bases := &baseSource{bases: job.Bases, cache: plain.CacheMgr}
-	plain.SourceManager.Register(bases)
-	plain.SourceManager.Register(contextSource{folders})
-	return &storeWorker{plain, bases}, nil
 }
 
 // makeRoom keeps the cache to half of the disk, so that earlier builds never cause this one to run out of room.

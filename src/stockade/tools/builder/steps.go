@@ -82,6 +82,9 @@ func (e *stepExecutor) Run(ctx context.Context, _ string, root executor.Mount, m
 		return nil, err
 	}
 	defer release()
+	for number := range rootMounts {
+		defer neverSync(&rootMounts[number])()
+	}
 	if err := mount.All(rootMounts, rootDir); err != nil {
 		return nil, err
 	}
@@ -111,8 +114,7 @@ func (e *stepExecutor) Run(ctx context.Context, _ string, root executor.Mount, m
 	defer namespace.Close()
 	meta.Env, meta.Hostname = slices.Concat(e.job.Environment, meta.Env), hostname
 	spec, cleanUp, err := oci.GenerateSpec(ctx, meta, mounts, id, "/etc/resolv.conf", hostsFile, namespace, "",
-		oci.ProcessSandbox, nil, "", false, "", nil, oci.WithUIDGID(uid, gid, groups),
-		containerd.WithDroppedCapabilities([]string{"CAP_MKNOD"}))
+		oci.ProcessSandbox, nil, "", false, "", nil, oci.WithUIDGID(uid, gid, groups), e.withDevices())
 	if err != nil {
 		return nil, err
 	}
@@ -141,6 +143,28 @@ func (e *stepExecutor) Run(ctx context.Context, _ string, root executor.Mount, m
 	return nil, e.execute(ctx, id, bundle, process)
 }
 
+// neverSync spares a wait for the disk each time that a step first changes a file. A cache is kept only once all of it
+// is written. The result removes the mark with which overlayfs would refuse to mount the folder again.
+func neverSync(root *mount.Mount) func() {
+	for _, option := range root.Options {
+		if work, found := strings.CutPrefix(option, "workdir="); found {
+			root.Options = slices.Concat(root.Options, []string{"volatile"})
+			return func() { os.RemoveAll(work + "/work/incompat") }
+		}
+	}
+	return func() {}
+}
+
+func (e *stepExecutor) isGVisor() bool { return filepath.Base(e.runtime[0]) == "runsc" }
+
+// withDevices leaves a step CAP_MKNOD only under gVisor, where its devices are not the host kernel's.
+func (e *stepExecutor) withDevices() containerd.SpecOpts {
+	if e.isGVisor() {
+		return containerd.Compose()
+	}
+	return containerd.WithDroppedCapabilities([]string{"CAP_MKNOD"})
+}
+
 func (e *stepExecutor) adapt(spec *specs.Spec) {
 	spec.Linux.CgroupsPath, spec.Linux.Resources = "", nil
 	spec.Process.Rlimits = []specs.POSIXRlimit{openFiles()}
@@ -148,12 +172,13 @@ func (e *stepExecutor) adapt(spec *specs.Spec) {
 	for _, path := range slices.Sorted(maps.Keys(e.job.Files)) {
 		spec.Mounts = append(spec.Mounts, bind(filesDir+path, path, false))
 	}
-	if filepath.Base(e.runtime[0]) != "runsc" {
+	if !e.isGVisor() {
 		spec.Linux.MaskedPaths = append(spec.Linux.MaskedPaths, "/proc/kallsyms", "/sys/devices/virtual/block", "/sys/devices/virtual/dmi")
 		spec.Linux.Sysctl = map[string]string{"net.ipv4.ip_unprivileged_port_start": "0"}
 		return
 	}
-	spec.Annotations = map[string]string{"stockade.setcap": "true"} // see tools/gvisor_fixes.py
+	// See tools/gvisor_step.go.
+	spec.Annotations = map[string]string{"stockade.step": "true", "stockade.spin": fmt.Sprint(e.job.Processors >= 2)}
 	// gVisor puts memory over an empty /tmp, and what the step wrote there would be lost. It leaves /tmp alone if any
 	// mount names it, and skips a mount whose type it does not know.
 	if !slices.ContainsFunc(spec.Mounts, func(each specs.Mount) bool { return filepath.Clean(each.Destination) == "/tmp" }) {
