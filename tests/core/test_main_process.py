@@ -56,8 +56,8 @@ async def test_pid_1_is_the_tasks_own(started):
 
 @pytest.mark.parametrize("keys", [{}, {"healthcheck": {"test": "true"}}], ids=["no check", "a check of something else"])
 async def test_a_server_gets_the_head_start_that_docker_gives(started, keys):
-    work = "sum(range(3_000_000)); open('/up', 'w'); __import__('signal').pause()"
-    service = {"image": "stockade/default", "command": ["sh", "-c", f'python3 -c "{work}" & sleep 700']}
+    work = "sleep 0.5; timeout 1 sh -c 'while :; do :; done'; touch /up; sleep 700"
+    service = {"image": "stockade/default", "command": ["sh", "-c", work]}
     async with started(json.dumps({"services": {"default": service | keys}})) as cell:
         assert (await cell.exec(["test", "-e", "/up"])).returncode == 0
 

@@ -1,7 +1,7 @@
 """Starts a cell's services in the order that `depends_on` asks, and waits until they are healthy."""
 
 import asyncio
-import posixpath
+import re
 
 from stockade.cell.cell import Cell
 from stockade.cell.channel import EngineRefusal
@@ -15,8 +15,8 @@ from stockade.wire.failures import GuestFileError
 
 # Docker waits a whole interval before its first check. Asking sooner gives the same verdict in less time.
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
-_HEAD_START_S = 5  # at most. gVisor takes longer than Docker over the same start
-_DO_NOTHING = ("sleep", "tail")
+_DOCKERS_DELAY_S, _LONGEST_COMPUTING_S = 1, 3
+_DOES_NOTHING = re.compile(r"(?:(?:/[\w/]*)?(?:ba)?sh -c )?(?:/[\w/]*)?(?:sleep|tail) [\w ./-]+")
 
 
 async def start_services(cell: Cell) -> None:
@@ -37,8 +37,8 @@ async def start_services(cell: Cell) -> None:
         if (check := cell.cell_config.healthcheck(service)) and service.name not in one_shot:
             await _healthy(cell, service.name, check)
         # After a health check too: it may not cover every server, and Docker would have waited an interval to run it.
-        if (main := request["main"]) and posixpath.basename(main["arguments"][0]) not in _DO_NOTHING:
-            await cell.ask("head_start", {"service": service.name, "seconds": _HEAD_START_S * cell.slowness})
+        if (main := request["main"]) and not _DOES_NOTHING.fullmatch(" ".join(main["arguments"])):
+            await _give_head_start(cell, service.name)
         reached[service.name]["healthy"].set()
 
     try:
@@ -60,6 +60,14 @@ async def _completed(cell: Cell, name: str) -> None:
     await cell.service_gone[name].wait()
     if cell.endings[name].get("code") != 0:
         raise _ended(cell, name)
+
+
+async def _give_head_start(cell: Cell, name: str) -> None:
+    """It may sleep for as long as Docker lets it. Computing is waited for apart, since gVisor is slower at a start."""
+    request = {"service": name, "seconds": _LONGEST_COMPUTING_S * cell.slowness}
+    await cell.ask("head_start", request)
+    await cell.within(_DOCKERS_DELAY_S, cell.service_gone[name])
+    await cell.ask("head_start", request)
 
 
 async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
