@@ -21,6 +21,7 @@ from unittest import mock
 import anyio
 from cells import COMPOSE, LIFE, evaluate, give_docker_the_image, timed
 from cells_task import CALLS
+from scipy import stats
 
 import stockade
 from stockade.client.warden import ask
@@ -32,7 +33,7 @@ from tests.remote.sshd import DELAYED_PORT, ROUND_TRIP_S, running_sshd
 
 COMMAND, PAUSED, EMPTY = "A command", "A command after a pause", "The emptiest request"
 DOCKER, LOCAL, NEAR, FAR = "Docker", "Local", "SSH", "SSH, 50 ms away"
-FASTER_THAN_DOCKER, TURNS = 3, 80
+FASTER_THAN_DOCKER, TURNS = 3, 150
 
 
 async def in_turn(variables, times):
@@ -63,6 +64,10 @@ def measure(folder, options):
                     evaluate("docker" if place == DOCKER else "gvisor", folder, options, taken)
         with mock.patch.dict(os.environ, XDG_STATE_HOME=near["XDG_STATE_HOME"]):
             anyio.run(in_turn, variables, times)
+    return times
+
+
+def medians_ms(times):
     return {
         (place, call): 1000 * statistics.median(each)
         for place, taken in times.items()
@@ -79,7 +84,7 @@ def main():
     give_docker_the_image()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "compose.yaml").write_text(COMPOSE)
-        ms = measure(Path(folder), options)
+        ms = medians_ms(times := measure(Path(folder), options))
     places = (DOCKER, LOCAL, NEAR, FAR)
     print("| Median | " + " | ".join(places) + " |\n" + "|---" * (1 + len(places)) + "|")
     for call in (*CALLS, LIFE, PAUSED, EMPTY):
@@ -87,9 +92,12 @@ def main():
         print(f"| {call} | " + " | ".join(row) + " |")
     faster = ms[DOCKER, COMMAND] / ms[NEAR, COMMAND]
     # Counted on the long link, where a second trip could not hide in the noise.
-    trips = (ms[FAR, PAUSED] - ms[LOCAL, PAUSED]) / ms[FAR, EMPTY]
+    turns = zip(times[FAR]["gvisor", PAUSED], times[LOCAL]["gvisor", PAUSED], strict=True)
+    more = [1000 * (far - local) / ms[FAR, EMPTY] for far, local in turns]
+    trips, (low, high) = statistics.median(more), stats.quantile_test(more).confidence_interval()
     print(f"\nA command over SSH is {faster:.1f} times faster than local Docker (target {FASTER_THAN_DOCKER}).")
     print(f"On the long link it takes {trips:.2f} round trips more than locally (target 1).")
+    print(f"The 95% interval of that median is {low:.2f} to {high:.2f}.")
     return faster >= FASTER_THAN_DOCKER and trips <= 1
 
 

@@ -10,8 +10,10 @@ import anyio
 import pytest
 
 import stockade
+from stockade.client.connection import Connection
 from stockade.client.forwarding import forward
 from stockade.client.warden import ask_now
+from stockade.engine.framing import Kind
 from stockade.evidence.folder import EVENTS, SEAL, read_events
 from stockade.evidence.seal import public_key_path
 from stockade.evidence.verify import verify
@@ -54,6 +56,22 @@ def test_an_evaluation_scores_and_its_evidence_is_on_the_client(far, tmp_path):
         assert verify(kept, public_key_path(far.home), summary["head"]["hash"]).state == "whole"
         assert all((kept / name).read_bytes() == (original / name).read_bytes() for name in (EVENTS, SEAL))
     assert not (tmp_path / "state/no-home").exists()
+
+
+@pytest.mark.anyio
+async def test_a_command_is_one_frame_out_so_it_takes_one_round_trip(far, monkeypatch):
+    sent, send = [], Connection.send
+
+    def noting(connection, kind, number, payload=b""):
+        if b'"ReadSeal"' not in payload:  # which is asked meanwhile, and waited for by nothing
+            sent.append(kind)
+        send(connection, kind, number, payload)
+
+    async with stockade.open_run(CONTAINER) as opened, opened.cell() as cell:
+        with monkeypatch.context() as patch:
+            patch.setattr(Connection, "send", noting)
+            assert await output(cell, "echo back") == "back"
+    assert sent == [Kind.OPEN]
 
 
 def test_a_key_with_the_forced_command_can_do_nothing_else(far, tmp_path):
