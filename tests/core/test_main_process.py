@@ -65,7 +65,7 @@ async def test_a_server_gets_the_head_start_that_docker_gives(started, keys):
 async def test_commands_go_on_after_every_other_process_was_killed(started):
     async with started(SERVICES) as cell:
         assert b"busy" in (await sh(cell, "mv /.stockade /moved")).stderr
-        for _ in range(2):
+        for _ in range(8):  # what gVisor makes of it turns on which process goes first
             await sh(cell, "kill -KILL -1")
             assert await output(cell, "id -un", user="agent") == "agent"
         with pytest.raises(stockade.CommandTimeoutError):

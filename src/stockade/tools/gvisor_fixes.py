@@ -34,7 +34,7 @@ NEW_FILES = {
         (_SYSTRAP, "gvisor_spin.go"),
     )
 }
-REVISION = 5  # it ends the version's name, so raise it with any change here
+REVISION = 6  # it ends the version's name, so raise it with any change here
 
 
 @dataclass(frozen=True)
@@ -326,6 +326,17 @@ FIXES = (
         f"{_GOFER}/directory.go",
         "\tchild.inode.init(nil /* impl */)\n",
         "if !child.isDir() {\nchild.inode.nlink.Store(1)\n}\nchild.inode.init(nil)\n",
+    ),
+    Fix(
+        "PID 1 adopts the orphans of an init that was started again, where gVisor would end the whole service",
+        "pkg/sentry/kernel/task_exit.go",
+        "\t\t\t\treturn target\n\t\t\t}\n\t\t}\n\t}\n",
+        """return target
+        }}}
+        if init := t.tg.pidns.tasks[initTID]; init != nil {
+            return init.tg.anyNonExitingTaskLocked()
+        }
+        """,
     ),
     Fix(
         "a socket remembers that it asked Docker's resolver",
