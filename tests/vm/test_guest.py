@@ -123,6 +123,11 @@ async def test_the_runtime_is_warmed_up(cell):
     assert (await in_guest(cell, written)).startswith("runc version")
 
 
+async def test_loading_the_drivers_leaves_no_complaint_to_be_quoted_as_a_cause_of_death(cell):
+    log = await in_guest(cell, "dmesg")
+    assert "virtio_blk" in log and "compressed module" not in log
+
+
 async def test_the_guest_has_the_time_of_the_host(cell):
     before = time.time()
     assert before - 5 < float(await shell(cell, "date +%s.%N")) < time.time() + 5

@@ -3,7 +3,7 @@
 # monitor exits, with the reason on the console.
 set -e
 load() {
-    for module in /modules/$1/*; do
+    for module in /modules/$1/*.ko; do
         if [ -f "$module" ]; then insmod "$module"; fi
     done
 }

@@ -29,7 +29,8 @@ def boot_files(store: GuestStore, root: Root, kernel: Kernel) -> Files:
     for group, digests in kernel.boot_modules.items():
         for number, digest in enumerate(digests):
             if group == "root" or digest not in loaded:
-                files[f"modules/{group}/{number:02}"] = store.blob(digest).read_bytes()
+                # Under any other ending, busybox first offers it as compressed, and the kernel complains.
+                files[f"modules/{group}/{number:02}.ko"] = store.blob(digest).read_bytes()
     return files
 
 
