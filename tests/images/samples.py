@@ -10,11 +10,27 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-from stockade.images.store import Image, Store
+from stockade.images.store import Image, Layer, Store
 from stockade.spec.home import Home
 from stockade.tools.tree import ARCHITECTURE
 
 PROGRAMS = ("bash", "cat", "chmod", "chown", "cut", "dmesg", "head", "id", "ls", "mkdir", "rm", "sleep")
+FOLDER = {"type": tarfile.DIRTYPE, "mode": 0o755}
+LOWER = {"data/gone": b"", "data/old/a": b"", "data/again/a": b"", "data/was-folder/a": b"", "data/text": b"lower"}
+UPPER = {
+    "data": FOLDER | {"uid": 1000},
+    "data/.wh.gone": b"",
+    "data/old/.wh..wh..opq": b"",
+    "data/old/b": b"",
+    "data/again/b": b"",
+    "data/.wh.again": b"",
+    "data/was-folder": b"",
+    "data/new/.wh.never-there": b"",
+    "data/text": {"data": b"upper", "uid": 1000, "mode": 0o600},
+    "data/twin": {"type": tarfile.LNKTYPE, "linkname": "data/text"},
+}
+SHOWN = "again again/b new old old/b text twin was-folder"
+SHOW = "cd {}; bash -O globstar -c 'echo **'"
 
 
 def shell_tree(root: Path, *more: str) -> Path:
@@ -48,6 +64,15 @@ def tar_of(members: dict) -> bytes:
                 setattr(header, key, value)
             archive.addfile(header, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def small_layer(tree, folder, files):
+    """Made without the jails, which would take minutes for 1,600."""
+    argv = ["bwrap", *tree.system_arguments(), "--bind", folder, "/tmp", "/usr/bin/mkfs.erofs", "--quiet", "--tar=f"]
+    subprocess.run([*argv, "-T0", "-Uclear", "-b4096", "/tmp/small"], input=tar_of(files), check=True)
+    (disk := folder / "small").chmod(0o444)
+    layer = Layer(diff_id=None, disk_sha256=hashlib.sha256(disk.read_bytes()).hexdigest())
+    return layer, disk.rename(folder / layer.file_name)
 
 
 def oci_layout(folder: Path, layers: list[dict], config: dict, architecture: str = ARCHITECTURE) -> Path:

@@ -1,8 +1,6 @@
 """Layered images in real cells."""
 
-import hashlib
 import shutil
-import subprocess
 import tarfile
 from pathlib import Path
 
@@ -12,35 +10,19 @@ import stockade
 from stockade.cell.storage.packs import MAX_PARTITIONS, group
 from stockade.client.warden import ask
 from stockade.errors import InputError
-from stockade.images.store import Layer, Record, Store
+from stockade.images.store import Record, Store
 from stockade.inputs.images.pull import import_image
 from stockade.spec.cell.cell import MAX_SERVICES, Mount
 from stockade.spec.cell.manifests import MAX_LAYERS
 from stockade.tools.installed import installed_tools
 from stockade.wire.images import ListImages, LookForFiles, RemoveImage
-from tests.images.samples import oci_layout, shell_layer, tar_of
+from tests.images.samples import LOWER, SHOW, SHOWN, UPPER, oci_layout, shell_layer, small_layer
 from tests.vm.cells import open_cell, policy, service, shell
 from tests.wardens import running_warden
 
 pytestmark = pytest.mark.anyio
 
 RELEASED_IMAGES = Path(__file__).parents[1] / "released/0.1.0/home/images"
-FOLDER = {"type": tarfile.DIRTYPE, "mode": 0o755}
-LOWER = {"data/gone": b"", "data/old/a": b"", "data/again/a": b"", "data/was-folder/a": b"", "data/text": b"lower"}
-UPPER = {
-    "data": FOLDER | {"uid": 1000},
-    "data/.wh.gone": b"",
-    "data/old/.wh..wh..opq": b"",
-    "data/old/b": b"",
-    "data/again/b": b"",
-    "data/.wh.again": b"",
-    "data/was-folder": b"",
-    "data/new/.wh.never-there": b"",
-    "data/text": {"data": b"upper", "uid": 1000, "mode": 0o600},
-    "data/twin": {"type": tarfile.LNKTYPE, "linkname": "data/text"},
-}
-SHOWN = "again again/b new old old/b text twin was-folder"
-SHOW = "cd {}; bash -O globstar -c 'echo **'"
 VM = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
@@ -61,15 +43,6 @@ async def stored(home, tmp_path):
     yield store
     for name in names:
         await ask(RemoveImage(reference=name))
-
-
-def small_layer(tree, folder, files):
-    """Made without the jails, which would take minutes for 1,600."""
-    argv = ["bwrap", *tree.system_arguments(), "--bind", folder, "/tmp", "/usr/bin/mkfs.erofs", "--quiet", "--tar=f"]
-    subprocess.run([*argv, "-T0", "-Uclear", "-b4096", "/tmp/small"], input=tar_of(files), check=True)
-    (disk := folder / "small").chmod(0o444)
-    layer = Layer(diff_id=None, disk_sha256=hashlib.sha256(disk.read_bytes()).hexdigest())
-    return layer, disk.rename(folder / layer.file_name)
 
 
 def rules(request, isolation):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import stat
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import anyio
 import stockade
 from stockade.client.warden import ask
 from stockade.engine import cgroups
-from stockade.spec.cell.cell import GUEST
+from stockade.spec.cell.cell import GUEST, CellSpec, Service
 from stockade.wire.guest import CheckGuest
 
 STATUS = Path("/srv/status.json")
@@ -50,7 +51,7 @@ def look_at_the_hypervisor(cell):
     raise SystemExit("no hypervisor was found")
 
 
-async def main(hypervisor, isolation):
+async def policy_for(hypervisor):
     if not STATUS.exists():  # the time-out is far longer than a real host needs
         STATUS.write_text(json.dumps((await ask(CheckGuest(probe_again_for_s=400))).as_json()))
     status = json.loads(STATUS.read_text())
@@ -62,7 +63,32 @@ async def main(hypervisor, isolation):
     }
     if status["monitor"] != hypervisor:
         policy["microvm"]["monitor"] = hypervisor
+    return policy
+
+
+async def layered_cell(hypervisor, isolation, count, script):
+    names = [f"service-{number}" for number in range(int(count))]
+    # One after another: under two hypervisors, sixteen starts at once outlast the deadline that each has.
+    awaited = [{}, *({name: "started"} for name in names[:-1])]
+    services = [
+        Service(name=name, image=name, idle=True, depends_on=earlier)
+        for name, earlier in zip(names, awaited, strict=True)
+    ]
+    policy = await policy_for(hypervisor) | {"isolation": isolation}
+    policy["budgets"] |= {"memory": "768MiB", "disk": "256MiB"}
     async with stockade.open_run(policy) as run:
+        async with run._cell(CellSpec(services=tuple(services))) as cell:
+            seen = {"facts": cell.facts, "printed": {}} | look_at_the_hypervisor(cell.id)
+            for name in names:
+                done = await cell.exec(["sh", "-ec", script], service=name, timeout=300)
+                seen["printed"][name] = (done.stdout + done.stderr).decode()
+            mounts = (await cell.read_file("/proc/1/mounts", service=GUEST)).decode()
+            seen["layers_mounted"] = len(re.findall(r"/layer/\d+ erofs ", mounts))
+        print(json.dumps(seen | {"teardown": cell.summary["teardown"]}))
+
+
+async def plain_cell(hypervisor, isolation):
+    async with stockade.open_run(await policy_for(hypervisor)) as run:
         async with run.cell(task=isolation) as cell:
             seen = {"cgroups": cgroups.version(), "auto": run.isolation, "facts": cell.facts}
             clocks = await cell.read_file(
@@ -83,4 +109,4 @@ async def main(hypervisor, isolation):
 
 
 if __name__ == "__main__":
-    anyio.run(main, *sys.argv[1:])
+    anyio.run(layered_cell if sys.argv[3:] else plain_cell, *sys.argv[1:])
