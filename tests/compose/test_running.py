@@ -31,7 +31,7 @@ services:
         FROM compose-shell
         RUN mkdir /data && echo built >/data/seed && chown 1000 /data
         VOLUME /data
-        HEALTHCHECK CMD true
+        HEALTHCHECK --interval=100ms CMD true
 """
 ONE_SHOT = """
 services:
@@ -92,7 +92,7 @@ services:
     image: stockade/default
     command: python3 -m http.server --bind 127.0.0.1 80
     sysctls: {net.core.somaxconn: 77, net.ipv4.ip_forward: 1, net.ipv4.conf.eth0.arp_ignore: 1}
-    healthcheck: {test: curl -s 127.0.0.1, interval: 10s}
+    healthcheck: {test: curl -s 127.0.0.1, interval: 200ms, retries: 150}
 """
 GVISOR_AND_SLOWLY_RUNC = ["gvisor", pytest.param("container", marks=pytest.mark.slow)]
 

@@ -54,7 +54,9 @@ async def test_pid_1_is_the_tasks_own(started):
             await sh(cell, "sleep 60", service="reaped")
 
 
-@pytest.mark.parametrize("keys", [{}, {"healthcheck": {"test": "true"}}], ids=["no check", "a check of something else"])
+@pytest.mark.parametrize(
+    "keys", [{}, {"healthcheck": {"test": "true", "interval": "50ms"}}], ids=["no check", "a check of something else"]
+)
 async def test_a_server_gets_the_head_start_that_docker_gives(started, keys):
     work = "sleep 0.5; timeout 1 sh -c 'while :; do :; done'; touch /up; sleep 700"
     service = {"image": "stockade/default", "command": ["sh", "-c", work]}
@@ -110,3 +112,16 @@ async def test_the_time_that_slow_health_checks_take_is_not_counted_against_the_
     service = {"image": "stockade/default", "command": "sh -c 'sleep 5; touch /up; sleep 700'", "healthcheck": check}
     async with started(json.dumps({"services": {"default": service}})) as cell:
         assert (await cell.exec(["test", "-e", "/up"])).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("timing", "pause_s"), [({"interval": "2s"}, 2), ({"interval": "50ms", "start_period": "1m"}, 5)], ids=json.dumps
+)
+async def test_health_is_checked_no_sooner_than_docker_checks_it(started, timing, pause_s):
+    """An early check can leave a mark: a cache in front of the service keeps the error that it met."""
+    check = {"test": "date +%s.%N >>/times; test $$(wc -l </times) = 3", **timing}
+    service = {"image": "stockade/default", "command": "sh -c 'date +%s.%N >>/times; sleep 700'", "healthcheck": check}
+    async with started(json.dumps({"services": {"default": service}})) as cell:
+        began, first, second = map(float, (await output(cell, "cat /times")).split())
+    assert first - began > pause_s / 2  # the service notes its start a little after the pause has begun
+    assert second - first >= pause_s

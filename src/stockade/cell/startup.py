@@ -13,8 +13,7 @@ from stockade.spec.cell.cell import Healthcheck, Service
 from stockade.spec.text import printable
 from stockade.wire.failures import GuestFileError
 
-# Docker waits a whole interval before its first check. Asking sooner gives the same verdict in less time.
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+_DOCKERS_START_INTERVAL_S = 5
 _DOCKERS_DELAY_S, _LONGEST_COMPUTING_S = 1, 3
 _DOES_NOTHING = re.compile(r"(?:(?:/[\w/]*)?(?:ba)?sh -c )?(?:/[\w/]*)?(?:sleep|tail) [\w ./-]+")
 
@@ -36,7 +35,7 @@ async def start_services(cell: Cell) -> None:
         reached[service.name]["started"].set()
         if (check := cell.cell_config.healthcheck(service)) and service.name not in one_shot:
             await _healthy(cell, service.name, check)
-        # After a health check too: it may not cover every server, and Docker would have waited an interval to run it.
+        # After a health check too, since it may not cover every server.
         if (main := request["main"]) and not _DOES_NOTHING.fullmatch(" ".join(main["arguments"])):
             await _give_head_start(cell, service.name)
         reached[service.name]["healthy"].set()
@@ -71,8 +70,9 @@ async def _give_head_start(cell: Cell, name: str) -> None:
 
 
 async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
-    first_began, pause, failures = cell.clock(), _FIRST_PAUSE_S, 0
-    counts_from = first_began + (check.start_period_s + check.interval_s) * cell.slowness
+    """Never asks sooner than Docker does: a check can leave a mark, such as an error that a cache then keeps."""
+    started, failures = cell.clock(), 0
+    counts_from = started + check.start_period_s * cell.slowness
     request = cell.cell_config.process(name) | {"arguments": check.test}
     said = b""
 
@@ -80,22 +80,21 @@ async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
         nonlocal said
         said = (said + chunk)[-500:]
 
-    while failures < check.retries:
+    while failures < check.retries * cell.slowness:
+        pause = _DOCKERS_START_INTERVAL_S if cell.clock() < counts_from else check.interval_s
+        await cell.within(pause, cell.service_gone[name])
         said, began = b"", cell.clock()
         try:
             if await execute(cell, request, keep, timeout_s=check.timeout_s * cell.slowness) == 0:
                 return
         except (CommandTimeoutError, GuestFileError) as error:
             said = str(error).encode()
-        # Only a check that Docker would have made counts, and it waits an interval from the end of the last.
         if began >= counts_from:
-            failures, counts_from = failures + 1, cell.clock() + check.interval_s * cell.slowness
-        await asyncio.sleep(min(pause, check.interval_s))
-        pause = min(pause * 1.5, _LONGEST_PAUSE_S)
+            failures += 1
     await cell.ask("flush")
     last = cell.output.tails[name].kept[-1000:].decode(errors="replace").strip()
     raise CellDiedError(
-        f"Service `{name}` did not become healthy in {cell.clock() - first_began:.0f} s. Its check said: "
+        f"Service `{name}` did not become healthy in {cell.clock() - started:.0f} s. Its check said: "
         f"{printable(said.decode(errors='replace').strip(), lines=True) or 'nothing'}.{quoted(last)}",
         f"Mend the service or its `healthcheck`, or give it more `retries`. `stockade logs {cell.id} --service {name}` "
         "shows what it wrote.",
