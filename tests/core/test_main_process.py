@@ -125,3 +125,12 @@ async def test_health_is_checked_no_sooner_than_docker_checks_it(started, timing
         began, first, second = map(float, (await output(cell, "cat /times")).split())
     assert first - began > pause_s / 2  # the service notes its start a little after the pause has begun
     assert second - first >= pause_s
+
+
+@pytest.mark.parametrize(("isolation", "checks"), [("container", 2), ("gvisor", 6)])
+async def test_a_service_gets_more_health_checks_under_gvisor(started, checks):
+    check = {"test": "echo >>/checks; echo check $$(wc -l </checks); false", "interval": "50ms", "retries": 2}
+    service = {"image": "stockade/default", "command": "sleep 700", "healthcheck": check}
+    with pytest.raises(stockade.CellDiedError, match=rf"did not become healthy.* check {checks}\."):
+        async with started(json.dumps({"services": {"default": service}})):
+            pass

@@ -14,6 +14,8 @@ from stockade.spec.text import printable
 from stockade.wire.failures import GuestFileError
 
 _DOCKERS_START_INTERVAL_S = 5
+# A task's author fitted its health check to Docker, and a server such as Java's starts more slowly under gVisor.
+_GVISORS_SLOWNESS = 3
 _DOCKERS_DELAY_S, _LONGEST_COMPUTING_S = 1, 3
 _DOES_NOTHING = re.compile(r"(?:(?:/[\w/]*)?(?:ba)?sh -c )?(?:/[\w/]*)?(?:sleep|tail) [\w ./-]+")
 
@@ -34,7 +36,7 @@ async def start_services(cell: Cell) -> None:
             raise CellDiedError(f"Service `{service.name}` could not start: {refusal}") from None
         reached[service.name]["started"].set()
         if (check := cell.cell_config.healthcheck(service)) and service.name not in one_shot:
-            await _healthy(cell, service.name, check)
+            await _healthy(cell, service, check)
         # After a health check too, since it may not cover every server.
         if (main := request["main"]) and not _DOES_NOTHING.fullmatch(" ".join(main["arguments"])):
             await _give_head_start(cell, service.name)
@@ -69,10 +71,11 @@ async def _give_head_start(cell: Cell, name: str) -> None:
     await cell.ask("head_start", request)
 
 
-async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
+async def _healthy(cell: Cell, service: Service, check: Healthcheck) -> None:
     """Never asks sooner than Docker does: a check can leave a mark, such as an error that a cache then keeps."""
-    started, failures = cell.clock(), 0
-    counts_from = started + check.start_period_s * cell.slowness
+    name, started, failures = service.name, cell.clock(), 0
+    slowness = cell.slowness * (_GVISORS_SLOWNESS if cell.cell_config.runtime(service) == "runsc" else 1)
+    counts_from = started + check.start_period_s * slowness
     request = cell.cell_config.process(name) | {"arguments": check.test}
     said = b""
 
@@ -80,12 +83,12 @@ async def _healthy(cell: Cell, name: str, check: Healthcheck) -> None:
         nonlocal said
         said = (said + chunk)[-500:]
 
-    while failures < check.retries * cell.slowness:
+    while failures < check.retries * slowness:
         pause = _DOCKERS_START_INTERVAL_S if cell.clock() < counts_from else check.interval_s
         await cell.within(pause, cell.service_gone[name])
         said, began = b"", cell.clock()
         try:
-            if await execute(cell, request, keep, timeout_s=check.timeout_s * cell.slowness) == 0:
+            if await execute(cell, request, keep, timeout_s=check.timeout_s * slowness) == 0:
                 return
         except (CommandTimeoutError, GuestFileError) as error:
             said = str(error).encode()
