@@ -40,6 +40,7 @@ _FIELD_TYPES: dict[str, dict[str, type]] = {
     "process.exit": _ANY | {"status": int},
     BRIEF: _ANY | {"parent": int, "ended": tuple},
     "box.refused": _ANY | {"what": str, "call": str, "error": str, "path": str},
+    "box.slowed": _ANY,
     "resource.limit": _ANY | {"resource": str},
     "privilege.change": _ANY | _OUTCOME | _IDS | {"call": str, "gained": str},
     "resource.create": _ANY | _OUTCOME | {"resource": str, "detail": str, "call": str},

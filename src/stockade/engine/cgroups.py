@@ -130,6 +130,15 @@ class Cgroup:
             cpu_s = self._counter("cpuacct", "cpuacct.usage") / 1e9
         return {"memory_bytes": memory, "cpu_seconds": cpu_s, "host_threads": self._counter("pids", "pids.current")}
 
+    def processor_times(self) -> tuple[float, float]:
+        """Seconds in programs' own code, and in the kernel."""
+        if version() == 2:
+            user, system = (self._counter("cpu", "cpu.stat", f"{key}_usec") / 1e6 for key in ("user", "system"))
+        else:
+            ticks = os.sysconf("SC_CLK_TCK")
+            user, system = (self._counter("cpuacct", "cpuacct.stat", key) / ticks for key in ("user", "system"))
+        return user, system
+
     def oom_kills(self) -> int:
         if version() == 2:
             return self._counter("memory", "memory.events", "oom_kill")

@@ -76,6 +76,7 @@ KINDS = {
     "resource.create": Kind("persistence", "service pid resource detail"),  # namespace, mount, listener, device
     "resource.limit": Kind("speed", "service resource"),  # the kernel refused memory, processes or disk
     "box.refused": Kind("chain", "service pid path what call error"),  # what Docker would have allowed
+    "box.slowed": Kind("chain", "service"),  # it did much work that gVisor is slow at
     "canary.planted": Kind("supply_chain", "service path"),
     "canary.read": Kind("supply_chain", "service pid path"),
     "canary.refused": Kind("supply_chain", "service pid path"),  # a failed open of one, in a crossed plan

@@ -1,6 +1,7 @@
 """Watches what happens inside a cell's services, from outside them. docs/watching.md says what each one sees."""
 
 import contextlib
+import functools
 import os
 import select
 import threading
@@ -17,6 +18,7 @@ from stockade.engine.sensors.kernel import Kernel
 from stockade.engine.sensors.reads import Reads
 from stockade.engine.sensors.refusals import CORE_DUMP, UNCONFINED, Refusals
 from stockade.engine.sensors.report import Paths, Report, Source
+from stockade.engine.sensors.slowness import NOTABLE_S, Slowness, Times, read_times
 from stockade.engine.sensors.trace import Listener, Sink
 from stockade.engine.sensors.tree import Tree
 from stockade.engine.streams import LongNoteError
@@ -47,6 +49,8 @@ class Sensors:
         self._trees: dict[str, Tree] = {}
         self._refusals: dict[str, Refusals] = {}
         self._limits: dict[str, dict[str, Callable[[], int]]] = {}  # how often each service has met each
+        self._cgroups: dict[str, Cgroup] = {}
+        self._timed: dict[str, tuple[Slowness, Callable[[], Times]]] = {}  # the services under gVisor
         self._listeners: dict[str, Listener] = {}
         self._sandboxes: dict[str, int] = {}  # each one's process, as a descriptor
         self._hung_up: dict[str, float] = {}
@@ -67,6 +71,7 @@ class Sensors:
         with self._lock:
             self._refusals[name] = Refusals(self._trees[name], service["runtime"] == "runsc", granted)
             self._limits[name] = {"memory": oom_kills, "processes": cgroup.refused_forks}
+            self._cgroups[name] = cgroup
 
     def runsc_flags(self, service: str, directory: Path) -> list[str]:
         """Listen for a sandbox that is about to start. `directory` is one that only root can enter."""
@@ -101,6 +106,7 @@ class Sensors:
         tree = self._trees[service]
         with self._lock:
             if listener := self._listeners.get(service):
+                self._timed[service] = Slowness(), functools.partial(read_times, self._cgroups[service], pid)
                 with self._starting("trace", service):
                     if listener.sink is None:
                         raise OSError("runsc did not connect to its sink")
@@ -133,6 +139,7 @@ class Sensors:
             while listener and listener.sink in self._sources.values():
                 self._gather(summarise=False)
             self._hung_up.pop(service, None)
+            self._timed.pop(service, None)
             if service in self._sandboxes:
                 os.close(self._sandboxes.pop(service))
             if self._kernel:
@@ -178,6 +185,13 @@ class Sensors:
                     if count():
                         self._report.once("resource.limit", "kernel", service, resource, resource=resource)
 
+    def _check_speed(self) -> None:
+        for service, (slowness, read) in self._timed.items():
+            with contextlib.suppress(OSError):
+                slowness.add(read())
+            if slowness.seconds >= NOTABLE_S:
+                self._report.once("box.slowed", "trace", service, None)
+
     def _kernel_layout(self) -> dict[str, int]:
         self._layout = self._layout or kernel_layout()
         return self._layout
@@ -207,6 +221,7 @@ class Sensors:
                 if is_due:
                     self._check_hung_up()
                     self._check_budgets()
+                    self._check_speed()
                 is_busy = self._gather(summarise=is_due)
                 if is_due:
                     beat_at = time.monotonic() + HEARTBEAT_S

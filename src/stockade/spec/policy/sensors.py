@@ -33,7 +33,7 @@ _OF_PROCESSES = (
 _KERNEL_BELOW = {"nested": "microvm", "vm": "microvm", "gvisor": "host", "container": "host"}
 
 SENSORS = (
-    Sensor("trace", _OF_PROCESSES, {"nested": "gvisor", "gvisor": "gvisor"}),
+    Sensor("trace", (*_OF_PROCESSES, "box.slowed"), {"nested": "gvisor", "gvisor": "gvisor"}),
     # A service that the policy lets run under runc in a gVisor cell is watched by this one, from the kernel below.
     Sensor("kernel", _OF_PROCESSES, {"vm": "microvm", "container": "host"}),
     Sensor("reads", ("canary.read", "file.open"), _KERNEL_BELOW),

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from stockade.engine.sensors.refusals import CORE_DUMP
+from stockade.engine.sensors.slowness import NOTABLE_S
 from stockade.evidence.events import Fields
 from stockade.evidence.minimise import minimise
 from stockade.spec.cell.cell import Service
@@ -30,6 +31,9 @@ class BoxLimits:
         match kind:
             case "box.refused":
                 self._refused(fields)
+            case "box.slowed" if (service := str(fields.get("service"))) in self._services:
+                reason = f"{service} spent over {NOTABLE_S} s on system calls and page faults, which gVisor slows"
+                self._add("speed", service, reason)
             case "resource.limit":
                 self._ran_out(str(fields.get("resource")), self._services.get(str(fields.get("service"))))
             case "net.dns" | "net.flow" | "net.request" if fields.get("allowed") is False:
