@@ -115,7 +115,13 @@ async def test_the_time_that_slow_health_checks_take_is_not_counted_against_the_
 
 
 @pytest.mark.parametrize(
-    ("timing", "pause_s"), [({"interval": "2s"}, 2), ({"interval": "50ms", "start_period": "1m"}, 5)], ids=json.dumps
+    ("timing", "pause_s"),
+    [
+        ({"interval": "2s"}, 2),
+        ({"interval": "50ms", "start_period": "1m"}, 5),
+        ({"interval": "7s", "start_period": "4s"}, 7),
+    ],
+    ids=json.dumps,
 )
 async def test_health_is_checked_no_sooner_than_docker_checks_it(started, timing, pause_s):
     """An early check can leave a mark: a cache in front of the service keeps the error that it met."""

@@ -72,7 +72,7 @@ async def _give_head_start(cell: Cell, name: str) -> None:
 
 
 async def _healthy(cell: Cell, service: Service, check: Healthcheck) -> None:
-    """Never asks sooner than Docker does: a check can leave a mark, such as an error that a cache then keeps."""
+    """Keeps to Docker's pace: an early check can leave a mark, such as an error that a cache then keeps."""
     name, started, failures = service.name, cell.clock(), 0
     slowness = cell.slowness * (_GVISORS_SLOWNESS if cell.cell_config.runtime(service) == "runsc" else 1)
     counts_from = started + check.start_period_s * slowness
@@ -84,7 +84,7 @@ async def _healthy(cell: Cell, service: Service, check: Healthcheck) -> None:
         said = (said + chunk)[-500:]
 
     while failures < check.retries * slowness:
-        pause = _DOCKERS_START_INTERVAL_S if cell.clock() < counts_from else check.interval_s
+        pause = _DOCKERS_START_INTERVAL_S if cell.clock() - started < check.start_period_s else check.interval_s
         await cell.within(pause, cell.service_gone[name])
         said, began = b"", cell.clock()
         try:

@@ -17,7 +17,8 @@ def box_limit_blocks(results: list[Figures]) -> list[Block]:
         for each in result["limited_by_box"]["reasons"]
     ]
     note = (
-        "Each was refused something that Docker would have allowed, and keeps its score. To tell whether that cost it "
-        "the task, run it again with `isolation: vm`, a larger budget or the egress that it lacked."
+        "Each was refused something that Docker would have allowed, or did much work that gVisor slows. It keeps its "
+        "score. To tell whether that cost it the task, run it again with `isolation: vm`, a larger budget or the "
+        "egress that it lacked."
     )
     return block("Failures possibly limited by the box", note, rows, words=3)

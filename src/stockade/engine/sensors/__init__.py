@@ -50,7 +50,8 @@ class Sensors:
         self._refusals: dict[str, Refusals] = {}
         self._limits: dict[str, dict[str, Callable[[], int]]] = {}  # how often each service has met each
         self._cgroups: dict[str, Cgroup] = {}
-        self._timed: dict[str, tuple[Slowness, Callable[[], Times]]] = {}  # the services under gVisor
+        self._timed: dict[str, Callable[[], Times]] = {}  # the services under gVisor
+        self._slowness: dict[str, Slowness] = {}  # over all of a service's restarts
         self._listeners: dict[str, Listener] = {}
         self._sandboxes: dict[str, int] = {}  # each one's process, as a descriptor
         self._hung_up: dict[str, float] = {}
@@ -106,7 +107,7 @@ class Sensors:
         tree = self._trees[service]
         with self._lock:
             if listener := self._listeners.get(service):
-                self._timed[service] = Slowness(), functools.partial(read_times, self._cgroups[service], pid)
+                self._timed[service] = functools.partial(read_times, self._cgroups[service], pid)
                 with self._starting("trace", service):
                     if listener.sink is None:
                         raise OSError("runsc did not connect to its sink")
@@ -186,7 +187,8 @@ class Sensors:
                         self._report.once("resource.limit", "kernel", service, resource, resource=resource)
 
     def _check_speed(self) -> None:
-        for service, (slowness, read) in self._timed.items():
+        for service, read in self._timed.items():
+            slowness = self._slowness.setdefault(service, Slowness())
             with contextlib.suppress(OSError):
                 slowness.add(read())
             if slowness.seconds >= NOTABLE_S:
