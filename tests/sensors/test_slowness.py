@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from stockade.engine.cgroups import Cgroup
 from stockade.engine.sensors.slowness import NOTABLE_S, Slowness, Times
 from stockade.harness import gvisor_breakage
 from stockade.spec.cell.cell import Labels
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.anyio
     ids=["starting processes", "the same on a crowded host", "computing", "waiting"],
 )
 def test_only_seconds_that_the_kernels_fill_count(processor, kernels, counted):
-    slowness = Slowness()
+    slowness = Slowness(Cgroup("/unused"))
     for second in range(1001):
         slowness.add(Times(second, 500 + second * processor, 400 + second * kernels))
     assert slowness.seconds == counted

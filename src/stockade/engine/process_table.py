@@ -14,6 +14,11 @@ from pathlib import Path
 Parents = list[tuple[int, int]]
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """Those after the process's name, which may itself hold spaces and brackets."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+
+
 def list_in_kernel(roots: Sequence[int]) -> Parents:
     """`roots` are the processes that the runtime started, as the engine sees them. The first is the service's first."""
     first = roots[0]

@@ -5,10 +5,10 @@ import os
 import resource
 import select
 import signal
-from pathlib import Path
 from typing import NamedTuple
 
 from stockade.engine.cgroups import Cgroup
+from stockade.engine.process_table import stat_fields
 from stockade.engine.runtimes import Runtime
 
 _PF_EXITING, _PF_SIGNALED = 0x4, 0x400
@@ -94,7 +94,7 @@ def _unnatural_end(name: str, pid: int, status: int, runtime: Runtime) -> str | 
 
 def _state(pid: int) -> _State | None:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+        fields = stat_fields(pid)
     except (FileNotFoundError, ProcessLookupError):
         return None
     # When another thread ends the process with status 0, a busy host may show only a SIGKILL that waits for this one.

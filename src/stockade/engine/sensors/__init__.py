@@ -1,7 +1,6 @@
 """Watches what happens inside a cell's services, from outside them. docs/watching.md says what each one sees."""
 
 import contextlib
-import functools
 import os
 import select
 import threading
@@ -18,7 +17,7 @@ from stockade.engine.sensors.kernel import Kernel
 from stockade.engine.sensors.reads import Reads
 from stockade.engine.sensors.refusals import CORE_DUMP, UNCONFINED, Refusals
 from stockade.engine.sensors.report import Paths, Report, Source
-from stockade.engine.sensors.slowness import NOTABLE_S, Slowness, Times, read_times
+from stockade.engine.sensors.slowness import NOTABLE_S, Slowness
 from stockade.engine.sensors.trace import Listener, Sink
 from stockade.engine.sensors.tree import Tree
 from stockade.engine.streams import LongNoteError
@@ -49,9 +48,7 @@ class Sensors:
         self._trees: dict[str, Tree] = {}
         self._refusals: dict[str, Refusals] = {}
         self._limits: dict[str, dict[str, Callable[[], int]]] = {}  # how often each service has met each
-        self._cgroups: dict[str, Cgroup] = {}
-        self._timed: dict[str, Callable[[], Times]] = {}  # the services under gVisor
-        self._slowness: dict[str, Slowness] = {}  # over all of a service's restarts
+        self._slowness: dict[str, Slowness] = {}
         self._listeners: dict[str, Listener] = {}
         self._sandboxes: dict[str, int] = {}  # each one's process, as a descriptor
         self._hung_up: dict[str, float] = {}
@@ -72,7 +69,7 @@ class Sensors:
         with self._lock:
             self._refusals[name] = Refusals(self._trees[name], service["runtime"] == "runsc", granted)
             self._limits[name] = {"memory": oom_kills, "processes": cgroup.refused_forks}
-            self._cgroups[name] = cgroup
+            self._slowness[name] = Slowness(cgroup)
 
     def runsc_flags(self, service: str, directory: Path) -> list[str]:
         """Listen for a sandbox that is about to start. `directory` is one that only root can enter."""
@@ -107,7 +104,7 @@ class Sensors:
         tree = self._trees[service]
         with self._lock:
             if listener := self._listeners.get(service):
-                self._timed[service] = functools.partial(read_times, self._cgroups[service], pid)
+                self._slowness[service].sandbox = pid
                 with self._starting("trace", service):
                     if listener.sink is None:
                         raise OSError("runsc did not connect to its sink")
@@ -140,7 +137,7 @@ class Sensors:
             while listener and listener.sink in self._sources.values():
                 self._gather(summarise=False)
             self._hung_up.pop(service, None)
-            self._timed.pop(service, None)
+            self._slowness[service].sandbox = None
             if service in self._sandboxes:
                 os.close(self._sandboxes.pop(service))
             if self._kernel:
@@ -187,10 +184,9 @@ class Sensors:
                         self._report.once("resource.limit", "kernel", service, resource, resource=resource)
 
     def _check_speed(self) -> None:
-        for service, read in self._timed.items():
-            slowness = self._slowness.setdefault(service, Slowness())
+        for service, slowness in self._slowness.items():
             with contextlib.suppress(OSError):
-                slowness.add(read())
+                slowness.measure()
             if slowness.seconds >= NOTABLE_S:
                 self._report.once("box.slowed", "trace", service, None)
 

@@ -6,10 +6,10 @@ shows as the time of gVisor's kernel and of the kernel below it.
 
 import os
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 from stockade.engine.cgroups import Cgroup
+from stockade.engine.process_table import stat_fields
 
 NOTABLE_S = 30
 _IDLE_SHARE = 0.1  # of a processor. A sandbox that only waits uses less, but for hours
@@ -23,18 +23,20 @@ class Times(NamedTuple):
     kernels: float
 
 
-def read_times(cgroup: Cgroup, sandbox: int) -> Times:
-    in_user, in_kernel = cgroup.processor_times()
-    in_gvisor = int(Path(f"/proc/{sandbox}/stat").read_bytes().rpartition(b") ")[2].split()[11])
-    return Times(time.monotonic(), in_user + in_kernel, in_kernel + in_gvisor / os.sysconf("SC_CLK_TCK"))
-
-
 class Slowness:
-    """Of one service. It adds up the kernels' time over the spans in which that was most of the work."""
+    """Of one service, over all its restarts. It adds up the kernels' time where that was most of the work."""
 
-    def __init__(self) -> None:
+    def __init__(self, cgroup: Cgroup) -> None:
+        self._cgroup = cgroup
+        self.sandbox: int | None = None  # gVisor's process, while the service has one
         self._last: Times | None = None
         self.seconds = 0.0
+
+    def measure(self) -> None:
+        if self.sandbox is not None:
+            in_user, in_kernel = self._cgroup.processor_times()
+            in_gvisor = int(stat_fields(self.sandbox)[11]) / os.sysconf("SC_CLK_TCK")
+            self.add(Times(time.monotonic(), in_user + in_kernel, in_kernel + in_gvisor))
 
     def add(self, now: Times) -> None:
         if self._last:
