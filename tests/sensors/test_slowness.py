@@ -38,3 +38,10 @@ async def test_a_long_loop_of_processes_is_marked_under_gvisor(home):
     labels = Labels(task="slow", sample="1")
     gvisor_breakage.remember(labels, summary)
     assert (labels.task, labels.sample) not in gvisor_breakage._seen
+
+
+def test_a_services_name_cannot_make_slowness_count_as_breakage():
+    labels = Labels(task="slow", sample="named")
+    limit = {"kind": "speed", "subject": "gVisor", "reason": "gVisor spent over 30 s on system calls"}
+    gvisor_breakage.remember(labels, {"isolation": "gvisor", "limited_by": [limit]})
+    assert (labels.task, labels.sample) not in gvisor_breakage._seen

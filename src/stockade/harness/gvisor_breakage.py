@@ -16,7 +16,7 @@ _seen: dict[tuple[str, str | None], str] = {}
 def remember(labels: Labels, summary: Mapping[str, Any]) -> None:
     if summary.get("isolation") in GVISOR_ISOLATIONS:
         for limit in summary.get("limited_by", ()):
-            if limit["reason"].startswith("gVisor"):
+            if limit["kind"] in ("call", "program") and limit["reason"].startswith("gVisor"):
                 _seen.setdefault((labels.task, labels.sample), f"In an earlier attempt, {limit['reason']}.")
 
 
